@@ -24,6 +24,7 @@ BINARIES = {
     "survey": PLAIN,
     "small": PLAIN,
     "decode": WITH_SHUFFLES,
+    "decode_matrix": BY_TYPE,
     "tiled": WITH_SHUFFLES,
     "merge": WITH_SHUFFLES,
     "pack": PLAIN,

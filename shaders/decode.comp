@@ -1,6 +1,5 @@
 #version 460
-// Attention for one or a few queries, over one slice of the keys. The last workgroup of a KV head
-// to finish merges the slices, unless there are so many that merge.comp must.
+// Attention for one or a few queries, over one slice of the keys.
 //
 // Work     A workgroup serves up to 8 query heads of a KV head, so it reads K and V only once.
 //          Each team takes its own keys, and its lanes divide the channels into slots of TILE
@@ -10,23 +9,13 @@
 #define SCRATCH_ACCESS coherent
 #include "include/attention.glsl"
 #include "include/work.glsl"
-#include "include/team.glsl"
-#include "include/merge.glsl"
+#include "include/join.glsl"
 
 layout(constant_id = 32) const uint TILE = 1;
-layout(constant_id = 33) const uint MERGE_LANES = 0;  // 0 where workgroups cannot hand on data
-layout(constant_id = 34) const uint ROUND = 1;
 
 const uint KEYS = BLOCK_KV / TEAMS, SLOT = 4 * TILE;
 const uint K_SLOTS = MAX(CEIL(HEAD_DIM, TEAM * SLOT), 1);
 const uint V_SLOTS = MAX(CEIL(VALUE_DIM, TEAM * SLOT), 1);
-const uint QUADS = MAX(CEIL(VALUE_DIM, 4), 1);
-
-layout(binding = 8) buffer Arrivals { uint arrivals[]; };
-
-shared bool is_last;
-shared vec4 team_outputs[ROUND][TEAMS][QUADS];
-shared vec2 team_totals[ROUND][TEAMS];
 
 Row rows[BLOCK_Q];
 vec4 queries[BLOCK_Q][K_SLOTS * TILE], outputs[BLOCK_Q][V_SLOTS * TILE];
@@ -104,41 +93,12 @@ void attend(int block, int next) {
   if (next < work.end) request_values(next);
 }
 
-void join_teams(uint first_row) {
-  for (uint i = thread(); i < min(ROUND, BLOCK_Q - first_row) * QUADS; i += WORKGROUP) {
-    uint r = i / QUADS, quad = i % QUADS;
-    float peak = NO_PEAK, sum = 0.0;
-    vec4 values = vec4(0);
-    UNROLL(t, TEAMS) peak = max(peak, team_totals[r][t].x);
-    UNROLL(t, TEAMS) {
-      float weight = weight_of(team_totals[r][t].x, peak);
-      sum += weight * team_totals[r][t].y;
-      values += weight * team_outputs[r][t][quad];
+void share_rows(uint first_row) {
+  UNROLL(r, BLOCK_Q) if (r / ROUND == first_row / ROUND) {
+    if (lane() == 0) team_totals[r % ROUND][team()] = vec2(peaks[r], sums[r]);
+    UNROLL(i, V_SLOTS * TILE) if (channel_of(i) < 4 * QUADS) {
+      team_outputs[r % ROUND][team()][channel_of(i) / 4] = outputs[r][i];
     }
-    Row row = work_row(first_row + r);
-    finish_channels(row, work.slice, 4 * quad,
-                    values * finish_row(row, work.slice, peak, sum, quad == 0));
-  }
-}
-
-// The order of the sums never depends on which workgroup is last, so neither do the bits.
-void merge_if_last() {
-  uint counter = job.arrivals + work.pair * job.row_blocks.value + work.first_row / BLOCK_Q;
-  memoryBarrierBuffer();
-  barrier();
-  if (thread() == 0) {
-    is_last = atomicAdd(arrivals[counter], 1) == job.slices.value - 1;
-    if (is_last) arrivals[counter] = 0;
-    memoryBarrierBuffer();
-  }
-  barrier();
-  if (!is_last) return;
-  const uint LANES = MAX(MERGE_LANES, 1);
-  for (uint first = 0; first < BLOCK_Q * QUADS; first += WORKGROUP / LANES) {
-    uint item = first + thread() / LANES;
-    Row row = work_row(min(item / QUADS, BLOCK_Q - 1));
-    row.live = row.live && item < BLOCK_Q * QUADS;
-    merge_channels(row, item % QUADS * 4, VALUE_DIM, LANES, MAX_AT_ONCE);
   }
 }
 
@@ -155,18 +115,5 @@ void main() {
     attend(block, next);
     block = next;
   }
-
-  UNROLL(r, BLOCK_Q) {
-    if (r > 0 && r % ROUND == 0) barrier();
-    if (lane() == 0) team_totals[r % ROUND][team()] = vec2(peaks[r], sums[r]);
-    UNROLL(i, V_SLOTS * TILE) {
-      if (channel_of(i) < 4 * QUADS)
-        team_outputs[r % ROUND][team()][channel_of(i) / 4] = outputs[r][i];
-    }
-    if (r % ROUND == ROUND - 1 || r == BLOCK_Q - 1) {
-      barrier();
-      join_teams(r - r % ROUND);
-    }
-  }
-  if (MERGE_LANES > 0 && job.merges != 0) merge_if_last();
+  finish_teams();
 }

@@ -1,13 +1,13 @@
 // Cooperative matrices: (M x DEPTH) times (DEPTH x N) in 16 bits, summed in f32.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 
 #ifdef BFLOAT
 #extension GL_EXT_bfloat16 : require
 #define narrow_t bfloat16_t
 #define NARROW_TYPE BF16
 #else
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #define narrow_t float16_t
 #define NARROW_TYPE F16
 #endif

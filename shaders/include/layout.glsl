@@ -32,6 +32,9 @@ uint rank_in_row() {
   return rank;
 }
 
+// Which of a row's items this lane takes at `turn`, when the row's lanes share them out.
+uint turn_in_row(uint turn) { return turn * ROW_LANES + rank_in_row(); }
+
 float row_reduce(float value, bool by_maximum) {
   UNROLL(bit, LANE_BITS) if (MOVES_ALONG_ROW(bit)) {
     float other = subgroupShuffleXor(value, 1u << bit);
@@ -42,3 +45,20 @@ float row_reduce(float value, bool by_maximum) {
 
 float row_max(float value) { return row_reduce(value, true); }
 float row_sum(float value) { return row_reduce(value, false); }
+
+// Of a Right, a lane holds some depths of some columns. DEPTH_LANES adjacent lanes share a column,
+// and take turns at its depths, one or two at a time. Only decode_matrix.comp depends on this.
+layout(constant_id = 52) const uint DEPTH_LANES = 1;
+layout(constant_id = 53) const uint RIGHT_SLOTS = 0;  // by element: its column's and depth's slots
+
+const uint RIGHT_ELEMENTS = DEPTH * N / SUBGROUP;
+const uint DEPTH_SLOTS = DEPTH / DEPTH_LANES, COLUMN_SLOTS = MAX(RIGHT_ELEMENTS / DEPTH_SLOTS, 1);
+#define RIGHT_COLUMN_SLOT(e) (ENTRY(RIGHT_SLOTS, e) / DEPTH_SLOTS)
+#define RIGHT_DEPTH_SLOT(e) (ENTRY(RIGHT_SLOTS, e) % DEPTH_SLOTS)
+
+uint right_depth(uint lane, uint slot) {
+  const uint ADJACENT = MIN(DEPTH_SLOTS, 2);
+  return (slot / ADJACENT * DEPTH_LANES + lane % DEPTH_LANES) * ADJACENT + slot % ADJACENT;
+}
+
+uint right_column(uint lane, uint slot) { return (slot * SUBGROUP + lane) / DEPTH_LANES; }

@@ -37,7 +37,7 @@ def _probe(shape: MatrixShape, info: DeviceInfo, queue: Queue) -> tuple[tuple[st
     lanes = info.subgroup_size
     if shape.m * shape.depth > MAX_EXACT_INDEX or shape.n % 8 or shape.depth % shape.n:
         return ()
-    report = np.zeros((lanes * 2, REPORT_FLOATS), F32)
+    report = np.zeros((lanes * 3, REPORT_FLOATS), F32)
     builder = Builder(info)
     builder.write("report", Array(View.dense(F32, report.shape), on_host=True))
     kernel = Kernel.of(
@@ -49,4 +49,4 @@ def _probe(shape: MatrixShape, info: DeviceInfo, queue: Queue) -> tuple[tuple[st
     except CompileError:
         return ()
     held = [[int(index) for index in row[1 : 1 + int(row[0])]] for row in report]
-    return derive_layout(shape, held[0::2], held[1::2])
+    return derive_layout(shape, held[0::3], held[1::3], held[2::3])

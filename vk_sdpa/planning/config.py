@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from vk_sdpa.errors import ArgumentError
 
 VARIANTS: dict[str, tuple[str, ...]] = {
-    "decode": ("base", "tile2", "non_gqa"),
+    "decode": ("base", "tile2", "non_gqa", "matrix"),
     "tiled": (),
     "matrix": (),
     "small": (),

@@ -23,6 +23,8 @@ _NVIDIA_LAYOUT = (
     ("LANE_ROWS", 0x42100),
     ("LANE_COLUMNS", 0x42),
     ("LEFT_SOURCES", 0x76543210),
+    ("DEPTH_LANES", 4),
+    ("RIGHT_SLOTS", 0x76543210),
 )
 _H100 = DeviceInfo(
     name="NVIDIA H100",

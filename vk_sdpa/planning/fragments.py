@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from vk_sdpa.planning.view import DType
 
 Entry = tuple[int, int]  # row, column
+Lanes = Sequence[Sequence[int]]  # for each, the row-major index of each element that it holds
 MAX_ELEMENTS = 8  # a table is eight 4-bit entries
 
 
@@ -30,12 +31,9 @@ class MatrixShape:
 
 
 def derive_layout(
-    shape: MatrixShape, product: Sequence[Sequence[int]], left: Sequence[Sequence[int]]
+    shape: MatrixShape, product: Lanes, left: Lanes, right: Lanes
 ) -> tuple[tuple[str, int], ...]:
-    """The constants of layout.glsl, or nothing if the kernel cannot use this layout.
-
-    `product` and `left` give, for each lane, the row-major index of each element that it holds.
-    """
+    """The constants of layout.glsl, or nothing if no kernel can use this layout."""
     products = [[divmod(index, shape.n) for index in lane] for lane in product]
     lefts = [[divmod(index, shape.depth) for index in lane] for lane in left]
     if not (_holds_once(product, shape.m * shape.n) and _holds_once(left, shape.m * shape.depth)):
@@ -66,10 +64,31 @@ def derive_layout(
     }
     if any(len(table) > MAX_ELEMENTS or max(table, default=0) > 15 for table in tables.values()):
         return ()
-    return (("ROW_SLOTS", len(slot_rows)), *((name, _packed(t)) for name, t in tables.items()))
+    constants = {name: _packed(table) for name, table in tables.items()}
+    return tuple({"ROW_SLOTS": len(slot_rows), **constants, **_right_layout(shape, right)}.items())
 
 
-def _holds_once(lanes: Sequence[Sequence[int]], entries: int) -> bool:
+def _right_layout(shape: MatrixShape, right: Lanes) -> dict[str, int]:
+    """Nothing unless each lane holds the entries that right_depth and right_column name."""
+    held = [[divmod(index, shape.n) for index in lane] for lane in right]
+    if not _holds_once(right, shape.depth * shape.n) or not 0 < len(held[0]) <= MAX_ELEMENTS:
+        return {}
+    depths = len({depth for depth, _ in held[0]})
+    depth_lanes, adjacent = shape.depth // depths, min(depths, 2)
+
+    def entry(lane: int, slots: int) -> Entry:
+        column_slot, slot = divmod(slots, depths)
+        depth = (slot // adjacent * depth_lanes + lane % depth_lanes) * adjacent + slot % adjacent
+        return depth, (column_slot * len(held) + lane) // depth_lanes
+
+    by_columns = sorted(held[0], key=lambda entry: entry[::-1])
+    slots = [by_columns.index(each) for each in held[0]]
+    if held != [[entry(lane, each) for each in slots] for lane in range(len(held))]:
+        return {}
+    return {"DEPTH_LANES": depth_lanes, "RIGHT_SLOTS": _packed(slots)}
+
+
+def _holds_once(lanes: Lanes, entries: int) -> bool:
     return sorted(index for lane in lanes for index in lane) == list(range(entries))
 
 

@@ -1,9 +1,12 @@
-"""decode.comp: a few queries, whose keys are spread over many workgroups."""
+"""decode.comp and decode_matrix.comp: a few queries, whose keys spread over many workgroups."""
+
+from dataclasses import replace
 
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.info import DeviceInfo
-from vk_sdpa.planning.numbers import ceil_div, even_share, power_of_two
+from vk_sdpa.planning.numbers import ceil_div, even_share, power_of_two, round_up
 from vk_sdpa.planning.problem import THIN_QUERIES, Problem
+from vk_sdpa.planning.routes.matrix import SUBGROUPS, binary_of, matrix_shapes
 from vk_sdpa.planning.routes.tiling import (
     MAX_BLOCKS,
     VEC4_BYTES,
@@ -27,6 +30,11 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         problem.q_len <= THIN_QUERIES,
         f"decode serves up to {THIN_QUERIES} queries and there are {problem.q_len}; use tiled",
     )
+    tile_teams = _on_matrices if config.variant == "matrix" else _on_vectors
+    return _joined(problem, device, tile_teams(problem, device, config))
+
+
+def _on_vectors(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     variant = config.variant or "base"
     vec4s = 2 if variant == "tile2" else 1
     widest_team = min(max(device.subgroup_size, 16), 32)
@@ -53,13 +61,6 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     keys = block_kv // teams
     require_registers(per_row * (rows + keys) + rows * keys)
 
-    shared += survey_bytes(problem) + VEC4_BYTES
-    quads = max(ceil_div(problem.value_dim, 4), 1)
-    row_bytes = teams * VEC4_BYTES * (quads + 1)
-    # Half the budget, so that several workgroups fit on a core.
-    at_once = even_share(rows, max((device.max_shared_bytes // 2 - shared) // row_bytes, 1))
-    lanes = min(max(power_of_two(workgroup // (rows * quads) + 1) // 2, 1), team)
-    lanes *= device.shares_between_workgroups
     return Tiling(
         config=Config(
             "decode",
@@ -74,10 +75,66 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         constants={
             **constants,
             **{"BLOCK_Q": rows, "BLOCK_KV": block_kv, "BLOCK_V": max(problem.value_dim, 1)},
-            **{"TILE": vec4s, "ROUND": at_once, "MERGE_LANES": lanes},
+            "TILE": vec4s,
         },
-        shared_bytes=shared + at_once * row_bytes,
+        shared_bytes=shared,
         loops_per_block=rows * keys * (team + per_row),
-        merges_slices=MERGED_PER_LANE * lanes // ceil_div(rows * quads, workgroup),
         max_blocks=F32_MAX_BLOCKS if problem.all_f32 else MAX_BLOCKS,
+    )
+
+
+def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
+    shapes = matrix_shapes(problem, device, config.matrix_n)
+    usable = [shape for shape in shapes if "DEPTH_LANES" in shape.constants]
+    require(usable, "the device's matrices spread over its lanes in a way that decode cannot use")
+    shape, lanes = usable[0], device.subgroup_size
+    workgroup = config.workgroup or SUBGROUPS * lanes
+    require_multiple("workgroup", workgroup, lanes)
+    step = workgroup // lanes * shape.depth
+    block_kv = config.block_kv or step
+    require_multiple("block_kv", block_kv, step)
+    rows = config.block_q or even_share(problem.rows, shape.m)
+    require(rows <= shape.m, f"decode:matrix serves up to {shape.m} rows, not block_q={rows}")
+
+    head_dim = round_up(max(problem.head_dim, 1), 8 * shape.constants["DEPTH_LANES"])
+    block_v = round_up(max(problem.value_dim, 1), 4 * shape.n)
+    require_registers(
+        block_kv * (head_dim + block_v) // 2 // workgroup + shape.m * block_v // lanes
+    )
+    return Tiling(
+        config=Config(
+            "decode",
+            "matrix",
+            workgroup=workgroup,
+            block_q=rows,
+            block_kv=block_kv,
+            matrix_n=shape.n,
+            fill=config.fill or 2,
+        ),
+        shader=binary_of("decode_matrix", shape),
+        constants={
+            **shape.constants,
+            **{"WORKGROUP": workgroup, "SUBGROUP": lanes, "TEAM": lanes},
+            **{"BLOCK_Q": rows, "BLOCK_KV": block_kv, "BLOCK_V": block_v},
+        },
+        shared_bytes=VEC4_BYTES * shape.m * (head_dim // 8 | 1),
+        loops_per_block=block_kv * (head_dim + block_v) // workgroup,
+    )
+
+
+def _joined(problem: Problem, device: DeviceInfo, tiling: Tiling) -> Tiling:
+    """Adds what join.glsl needs."""
+    rows, workgroup, team = (tiling.constants[name] for name in ("BLOCK_Q", "WORKGROUP", "TEAM"))
+    shared = tiling.shared_bytes + survey_bytes(problem) + VEC4_BYTES
+    quads = max(ceil_div(problem.value_dim, 4), 1)
+    row_bytes = workgroup // team * VEC4_BYTES * (quads + 1)
+    # Half the budget, so that several workgroups fit on a core.
+    at_once = even_share(rows, max((device.max_shared_bytes // 2 - shared) // row_bytes, 1))
+    lanes = min(max(power_of_two(workgroup // (rows * quads) + 1) // 2, 1), team)
+    lanes *= device.shares_between_workgroups
+    return replace(
+        tiling,
+        constants={**tiling.constants, "ROUND": at_once, "MERGE_LANES": lanes},
+        shared_bytes=shared + at_once * row_bytes,
+        merges_slices=MERGED_PER_LANE * lanes // ceil_div(rows * quads, workgroup),
     )

@@ -17,7 +17,7 @@ from vk_sdpa.planning.routes.tiling import (
 from vk_sdpa.planning.view import BF16, F16, F32
 
 SUBGROUPS = 4
-DESK_CHUNKS = 16  # of q at once, as in matrix.comp
+DESK_CHUNKS, DESK_TILES = 16, 2  # of q and of the output at once, as in matrix.comp
 OUTPUT_REGISTERS = 128
 
 
@@ -54,7 +54,7 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     held = min(config.block_d or head_dim, head_dim)  # the rest of q stays in shared memory
     require_multiple("block_d", held, shape.depth)
     parked_pitch = (head_dim - held) // 8 | 1 if held < head_dim else 0
-    desk = shape.m * max(min(held // 8, DESK_CHUNKS) | 1, shape.n // 4 + 1)
+    desk = shape.m * max(min(held // 8, DESK_CHUNKS) | 1, DESK_TILES * shape.n // 4 + 1)
 
     room = (device.max_shared_bytes - survey_bytes(problem)) // VEC4_BYTES
     bands = power_of_two(ceil_div(problem.rows, shape.m))
