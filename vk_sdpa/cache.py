@@ -106,25 +106,18 @@ class KVCache:
         device, arrays = self.device, {"q": q, "new_k": k, "new_v": v}
         if out is not None:
             arrays["out"] = out
+        if from_torch := type(q) is not np.ndarray and host.is_tensor(q):
+            arrays = host.tensors().unless_needy(arrays)
         with device.lock:
-            # A step like an earlier one passes the same checks, so it goes straight to its plan.
             shown = self._shown
-            settings: tuple[Any, ...] = shown.layout, causal, config_from_environment()
-            if options:
-                settings += tuple(options.items())
+            settings = shown.layout, causal, config_from_environment(), *options.items()
             key = plan_key(settings, arrays)
-            plan = known_plan(device, key)
-            if (
-                plan
-                and (length := self._length + (0 if k is None else k.shape[2])) in shown.lengths
-                and (out is None or out.flags.writeable)
-            ):
-                arrays |= shown.entries
-                self._commit(self._store, length, device.run_attention(plan, arrays, length))
-                return arrays["out"]
+            if (plan := known_plan(device, key)) and self._repeat_step(plan, arrays):
+                if out is not None:
+                    return out
+                return host.tensors().from_numpy(arrays["out"]) if from_torch else arrays["out"]
 
-            options["out"] = out
-            request, store = self._request(q, k, v, causal, options)
+            request, store = self._request(q, k, v, causal, {**options, "out": out})
             self._commit(store, request.kv_len, request.run())
             if self._shown is shown is not NOTHING_SHOWN and _repeats(request, arrays, options):
                 device.plans[key] = request.whole_plan
@@ -184,6 +177,16 @@ class KVCache:
             if self._store and indices != list(range(self.batch)):
                 self._keep(self._rebuilt(batch, self._length, rows=indices))
             self.batch = batch
+
+    def _repeat_step(self, plan: Plan, arrays: dict[str, Any]) -> bool:
+        """A step like an earlier one passes the same checks, so it goes straight to that plan."""
+        k, out = arrays["new_k"], arrays.get("out")
+        length = self._length + (0 if k is None else k.shape[2])
+        if length not in self._shown.lengths or not (out is None or out.flags.writeable):
+            return False
+        arrays |= self._shown.entries
+        self._commit(self._store, length, self.device.run_attention(plan, arrays, length))
+        return True
 
     def _request(
         self, q: Any, k: Any, v: Any, causal: bool | str, options: dict[str, Any]
@@ -293,8 +296,8 @@ def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -
         request.whole_plan is not None
         # On the device, these may share memory with the cache or with q.
         and not any(isinstance(given.get(name), DeviceArray) for name in ("new_k", "new_v", "out"))
-        and all(request.arrays.get(name) is array for name, array in given.items())
-        and all(isinstance(value, PLAIN) for name, value in options.items() if name not in given)
+        and plan_key((), given) == plan_key((), {name: request.arrays.get(name) for name in given})
+        and all(isinstance(value, PLAIN) for value in options.values())
         and not request.options.return_lse
         and not request.arrays.keys() & {"sinks", "slopes", "lengths"}
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -14,11 +15,14 @@ from vk_sdpa.device.shards import Shard, joined
 from vk_sdpa.errors import LimitError
 from vk_sdpa.planning.numbers import even_share, round_up
 from vk_sdpa.planning.problem import SMALLEST_BUCKET, key_bucket
-from vk_sdpa.planning.view import F32, I8, VECTOR_BYTES, DType
+from vk_sdpa.planning.view import F32, I8, VECTOR_BYTES, DType, View
 
 FIRST_CAPACITY = 256
 Store = dict[str, DeviceArray]  # k and v, and k_scale and v_scale where they are int8
 Dtypes = tuple[DType, DType]
+
+# Every layer of a model asks for the same, and working them out takes as long as a whole step.
+_dense, _spelled = lru_cache(View.dense), lru_cache(repr)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +42,7 @@ def show(store: Store, length: int) -> Shown:
     bucket = key_bucket(length)
     entries = first(store, bucket)
     least = bucket // 2 + 1 if bucket > SMALLEST_BUCKET else 0
-    layout = repr([array.view for array in entries.values()])
+    layout = _spelled(tuple(array.view for array in entries.values()))
     return Shown(entries, range(least, entries["k"].shape[2] + 1), layout)
 
 
@@ -114,7 +118,7 @@ class Allocator:
 
     def _shard(self, leading: tuple[int, int, int], dtypes: Dtypes) -> Store:
         arrays = {
-            name: self.device.empty((*leading, dim), dtype)
+            name: self.device.allocate(_dense(dtype, (*leading, dim)))
             for name, dim, dtype in zip("kv", self.dims, dtypes, strict=True)
         }
         if I8 in dtypes:  # interleaved, so that any range of tokens lies in one binding

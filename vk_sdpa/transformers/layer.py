@@ -19,6 +19,7 @@ from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.notices import warn_once
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+Pending = tuple[NDArray[Any], NDArray[Any]]
 
 
 class VulkanLayer(CacheLayerMixin):
@@ -41,7 +42,7 @@ class VulkanLayer(CacheLayerMixin):
         self.revision += 1
         self.downloads: dict[tuple[bool, int], torch.Tensor] = {}  # of this revision
         self._dropped = 0
-        self._pending: Pair | None = None
+        self._pending: Pending | None = None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         batch, heads, _, head_dim = key_states.shape
@@ -64,9 +65,11 @@ class VulkanLayer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         self._before_change()
         self.trim()
-        visible = min(self.get_seq_length(), self._reach) + key_states.shape[2]
-        self._pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
-        return Entries(self, visible, tensors.needing_gradients(self._pending, None)).tensors()
+        k, v = tensors.to_numpy(key_states, "k"), tensors.to_numpy(value_states, "v")
+        visible = min(self.get_seq_length(), self._reach) + k.shape[2]
+        self._pending = k.copy("K"), v.copy("K")  # the caller may reuse its own
+        needy = tensors.needing_gradients((key_states, value_states), None)
+        return Entries(self, visible, needy).tensors()
 
     def get_seq_length(self) -> int:
         pending = self._pending[0].shape[2] if self._pending else 0
@@ -136,7 +139,7 @@ class VulkanLayer(CacheLayerMixin):
         twin.store, twin.downloads = None if self.store is None else self.store.copy(), {}
         return twin
 
-    def take_pending(self) -> Pair | tuple[()]:
+    def take_pending(self) -> Pending | tuple[()]:
         """The tokens that the store still lacks. If it refuses them, they were never added."""
         if self.downloads and any(download._version for download in self.downloads.values()):
             self.downloads = {}
