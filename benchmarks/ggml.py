@@ -17,8 +17,8 @@ from time import perf_counter
 
 import numpy as np
 
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.workload import random_array
+from vk_sdpa.cases import Case
 from vk_sdpa.planning.numbers import round_up
 from vk_sdpa.planning.view import BF16, F16, F32, I8
 

@@ -14,9 +14,9 @@ import typer
 import vk_sdpa
 from benchmarks import results
 from vk_sdpa import reference
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.ceilings import warm_up
 from vk_sdpa.bench.workload import random_array
+from vk_sdpa.cases import Case
 from vk_sdpa.planning.view import F16
 
 PROGRAM = Path(__file__).parents[1] / "tests" / "graph" / "programs" / "llama_3_2_1b_layer.pte"

@@ -7,9 +7,9 @@ import typer
 
 import vk_sdpa
 from benchmarks import results
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.ceilings import warm_up
 from vk_sdpa.bench.workload import Workload, interleaved, random_array
+from vk_sdpa.cases import Case
 from vk_sdpa.planning.view import BF16, F16, F32, I8
 
 CASES = {"prefill": "1,32/8,4096x4096,128,causal", "decode": "1,32/8,1x16384,128,causal"}

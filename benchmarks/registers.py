@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import vk_sdpa
-from vk_sdpa.bench.cases import Case
+from vk_sdpa.cases import Case
 from vk_sdpa.cli.output import JsonOption, print_rows
 
 SHAPES = [

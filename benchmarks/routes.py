@@ -6,9 +6,9 @@ import typer
 
 import vk_sdpa
 from benchmarks import results
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.ceilings import warm_up
 from vk_sdpa.bench.workload import Workload, interleaved
+from vk_sdpa.cases import Case
 
 SMALL = [
     f"25088,4/4,{length}x{length},{head_dim},{dtype}"

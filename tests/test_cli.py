@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 import vk_sdpa
 from tests.graph.cases import PROGRAMS
 from vk_sdpa.bench.candidates import ROUTES
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.suites import EXECUTORCH, MODELS, SUITES
 from vk_sdpa.bench.targets import SOFTWARE_FLOPS, cases_of, shrunk
 from vk_sdpa.bench.trials import trials_of
 from vk_sdpa.bench.workload import Workload, interleaved
+from vk_sdpa.cases import Case
 from vk_sdpa.cli import app
 from vk_sdpa.planning.described import DESCRIBED
 from vk_sdpa.planning.vendors import architecture_of

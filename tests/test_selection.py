@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 
 from vk_sdpa import UnsupportedConfig
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.suites import MODELS
+from vk_sdpa.cases import Case
 from vk_sdpa.planning.attention import plan_attention
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.described import DESCRIBED

@@ -13,8 +13,8 @@ import vk_sdpa
 from tests.test_cli import DECODE, invoke, output_of
 from vk_sdpa import tuning
 from vk_sdpa.bench.candidates import MAX_CANDIDATES, candidates
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.workload import Workload
+from vk_sdpa.cases import Case
 from vk_sdpa.planning import routes
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.described import DESCRIBED

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from vk_sdpa.bench.cases import Case
+from vk_sdpa.cases import Case
 from vk_sdpa.errors import ArgumentError, PerformanceWarning
 from vk_sdpa.files import write_atomically
 from vk_sdpa.planning.config import Config

@@ -5,8 +5,8 @@ from __future__ import annotations
 from time import perf_counter
 from typing import NamedTuple
 
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.workload import Timer
+from vk_sdpa.cases import Case
 from vk_sdpa.device.device import Device
 from vk_sdpa.planning.builder import Builder
 from vk_sdpa.planning.config import Config

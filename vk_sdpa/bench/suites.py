@@ -1,6 +1,6 @@
 """Named lists of shapes: the families that we measure, and those of well-known models."""
 
-from vk_sdpa.bench.cases import Case
+from vk_sdpa.cases import Case
 
 
 def _cases(*shapes: str) -> list[Case]:

@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from vk_sdpa.bench.cases import SYNTAX, Case
 from vk_sdpa.bench.suites import MODELS, SUITES
+from vk_sdpa.cases import SYNTAX, Case
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.graph.survey import survey

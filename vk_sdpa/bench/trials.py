@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.workload import Workload, random_array
+from vk_sdpa.cases import Case
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import DeviceError, UnsupportedConfig
 from vk_sdpa.planning import routes

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vk_sdpa import reference
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.calls import Request
+from vk_sdpa.cases import Case
 from vk_sdpa.device.device import Device
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS
 from vk_sdpa.errors import LimitError, UnsupportedConfig

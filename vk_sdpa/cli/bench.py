@@ -7,13 +7,13 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.ceilings import Ceilings, measure_ceilings
 from vk_sdpa.bench.measure import measure
 from vk_sdpa.bench.suites import EXECUTORCH, NO_MATRIX_SUITE
 from vk_sdpa.bench.targets import cases_of, is_shape, shrunk
 from vk_sdpa.bench.workload import Workload
 from vk_sdpa.calls import find_device
+from vk_sdpa.cases import Case
 from vk_sdpa.cli.output import (
     TARGETS_HELP,
     DeviceOption,

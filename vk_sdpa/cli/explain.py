@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from vk_sdpa import tuning, verify
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.calls import find_device
+from vk_sdpa.cases import Case
 from vk_sdpa.cli.output import JsonOption, print_json
 from vk_sdpa.errors import ArgumentError, DeviceError
 from vk_sdpa.planning.attention import plan_attention

@@ -8,10 +8,10 @@ import typer
 
 from vk_sdpa import tuning
 from vk_sdpa.bench import tuner
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.targets import cases_of
 from vk_sdpa.bench.workload import Workload
 from vk_sdpa.calls import find_device
+from vk_sdpa.cases import Case
 from vk_sdpa.cli.output import TARGETS_HELP, DeviceOption, JsonOption, print_rows, progress
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError, PerformanceWarning
