@@ -18,6 +18,7 @@ from vk_sdpa.planning.view import F32, Access, Shape, View
 
 MAX_SCRATCH_BYTES = 64 << 20
 IN_SCRATCH = Binding(SCRATCH_BUFFER, 0)
+SCRATCH_FORMAT = F32, Access.WORDS
 MERGE_WORKGROUP = 128
 SLICES_IN_FLIGHT = 4  # per lane, as in merge.comp
 
@@ -70,9 +71,7 @@ class Partials:
 def fit_scratch(space: Space, device: DeviceInfo, floats: Callable[[Shape], int]) -> None:
     """Shortens the space's ranges of rows until one of them needs little enough scratch."""
     budget = min(MAX_SCRATCH_BYTES, device.max_binding_bytes) // F32.itemsize
-    for axis in (BATCH, HEAD, QUERY, MEMBER):
-        while floats(tuple(space.steps)) > budget and space.halve(axis):
-            pass
+    space.shrink((BATCH, HEAD, QUERY, MEMBER), floats, budget)
 
 
 def merge_slices(
@@ -88,16 +87,15 @@ def merge_slices(
     job |= partials.fields()
     job |= {"width": partials.value_dim, "slices": partials.slices, "has_sinks": "sinks" in job}
     bindings[SCRATCH] = IN_SCRATCH
-    builder.dispatch_items(
-        Kernel.of(shader, constants), bindings, job, job["rows"], chunks, 4 * partials.slices, team
-    )
+    kernel, elements = Kernel.of(shader, constants), 4 * partials.slices
+    builder.dispatch_items(kernel, bindings, job, job["rows"], chunks, elements, team)
     builder.barrier()
 
 
 def deliver_lse(builder: Builder, space: Space, region: Region, partials: Partials) -> None:
     bindings, job = space.bind(region, result="lse")
     job["q"] = partials.fields()["lse"]
-    move_rows(builder, ((F32, Access.WORDS),) * 2, {**bindings, Q: IN_SCRATCH}, job, 1)
+    move_rows(builder, (SCRATCH_FORMAT, SCRATCH_FORMAT), {**bindings, Q: IN_SCRATCH}, job, width=1)
     builder.barrier()
 
 
@@ -106,35 +104,40 @@ def plan_merge(device: DeviceInfo, arrays: Mapping[str, Array]) -> Commands:
     builder, parts = Builder(device), len(arrays) // 2
     first = arrays["out0"]
     shape, value_dim = first.view.shape, first.view.shape[-1]
+    out = Array(View.dense(first.view.dtype, shape), first.on_host)
+    lse = Array(View.dense(F32, shape[:-1]), first.on_host)
     views = {name: builder.read(name, array) for name, array in arrays.items()}
-    views["result"] = builder.write(
-        "out", first._replace(view=View.dense(first.view.dtype, shape)), True
-    )
-    views["lse"] = builder.write("lse", first._replace(view=View.dense(F32, shape[:-1])), True)
-    if not views["lse"].size:
+    views["result"] = builder.write("out", out, is_new=True)
+    views["lse"] = builder.write("lse", lse, is_new=True)
+    if not lse.view.size:
         return builder.commands()
 
-    views = {n: view.with_axis(len(shape) - 1) if "lse" in n else view for n, view in views.items()}
     sizes = row_sizes(shape)
-    space = Space(
-        sizes, {n: lift(view, sizes, QUERY) for n, view in views.items()}, device.max_binding_bytes
-    )
-    fit_scratch(space, device, lambda steps: Partials(steps, parts, value_dim, True).floats)
+    operands = {
+        name: lift(view.with_axis(len(shape) - 1) if "lse" in name else view, sizes, QUERY)
+        for name, view in views.items()
+    }
+    space = Space(sizes, operands, device.max_binding_bytes)
+    fit_scratch(space, device, lambda steps: Partials(steps, parts, value_dim, has_lse=True).floats)
     for rows in space.row_regions():
         region = (*rows, range(sizes[KEY]))
-        partials = Partials(tuple(map(len, region)), parts, value_dim, True)
+        partials = Partials(tuple(map(len, region)), parts, value_dim, has_lse=True)
         builder.grow(SCRATCH_BUFFER, partials.floats * F32.itemsize)
-        for part in range(parts):
-            for name, field, width in (
-                (f"lse{part}", "peak", 1),
-                (f"out{part}", "partial", value_dim),
-            ):
-                bindings, job = space.bind(region, q=name)
-                job["result"] = partials.fields(part)[field]
-                formats = (views[name].dtype, views[name].access), (F32, Access.WORDS)
-                if width:
-                    move_rows(builder, formats, {**bindings, RESULT: IN_SCRATCH}, job, width)
+        for part in range(parts):  # each becomes a slice, whose peak is its LSE
+            fields = partials.fields(part)
+            _to_scratch(builder, space, region, f"lse{part}", fields["peak"], width=1)
+            if value_dim:
+                _to_scratch(builder, space, region, f"out{part}", fields["partial"], value_dim)
         builder.barrier()
         merge_slices(builder, space, region, partials, NORMALISED=True, NATURAL_UNITS=True)
         deliver_lse(builder, space, region, partials)
     return builder.commands()
+
+
+def _to_scratch(
+    builder: Builder, space: Space, region: Region, name: str, target: tuple[int, ...], width: int
+) -> None:
+    source = space.operands[name].view
+    bindings, job = space.bind(region, q=name)
+    bindings[RESULT], job["result"] = IN_SCRATCH, target
+    move_rows(builder, ((source.dtype, source.access), SCRATCH_FORMAT), bindings, job, width)

@@ -1,8 +1,8 @@
-"""The index space of a call, and how it is cut into ranges that fit a device's bindings."""
+"""The index space of a call, and how it is cut into regions that fit a device's bindings."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ BINDING_ALIGNMENT = 256  # the coarsest that Vulkan lets a device ask for
 KEY_ALIGNMENT = 16  # keeps the rows of a cut mask on vectors
 MAX_JOBS = 1 << 16
 
-Region = tuple[range, ...]
+Region = tuple[range, ...]  # a range on each axis
 
 
 class TooLarge(LimitError):
@@ -35,19 +35,21 @@ class Operand(NamedTuple):
     column: int
     channels: int  # elements that `column` steps over at each index
 
+    @property
+    def itemsize(self) -> int:
+        return self.view.dtype.itemsize
+
     def reach(self, sizes: Shape) -> tuple[int, int]:
         """Bytes below and above a region's first element that it touches."""
         moves = [step * (n - 1) for step, n in zip(self.strides, sizes, strict=True) if n]
         moves.append(self.column * max(self.channels - 1, 0))
-        itemsize = self.view.dtype.itemsize
-        return sum(m for m in moves if m < 0) * itemsize, (
-            sum(m for m in moves if m > 0) + 1
-        ) * itemsize
+        below, above = sum(m for m in moves if m < 0), sum(m for m in moves if m > 0)
+        return below * self.itemsize, (above + 1) * self.itemsize
 
     def first(self, region: Region) -> int:
-        return self.view.offset + sum(
-            step * part.start for step, part in zip(self.strides, region, strict=True)
-        )
+        """The offset of a region's first element."""
+        steps = zip(self.strides, region, strict=True)
+        return self.view.offset + sum(step * span.start for step, span in steps)
 
 
 def lift(view: View, sizes: Shape, rows: int, columns: int | None = None) -> Operand:
@@ -70,31 +72,37 @@ class Space:
         self.sizes, self.operands = _fold_batch(sizes, operands)
         self.steps = [1] * (len(self.sizes) - 5) + [max(n, 1) for n in self.sizes[BATCH:]]
         self._limit = bindable_bytes(binding_bytes)
-        self._fit(self._limit)
+        for buffer in dict.fromkeys(op.view.buffer for op in self.operands.values()):
+            self._fit_binding(
+                {n: op for n, op in self.operands.items() if op.view.buffer == buffer}
+            )
 
-    def halve(self, axis: int) -> bool:
+    def shrink(self, axes: Iterable[int], cost: Callable[[Shape], int], budget: int) -> None:
+        """Shortens regions along each axis in turn, until the cost of one is within `budget`."""
+        for axis in axes:
+            while cost(tuple(self.steps)) > budget and self._halve(axis):
+                pass
+
+    def _halve(self, axis: int) -> bool:
         """Makes the ranges on `axis` about half as long, if they can be shorter."""
         step = halved(self.steps[axis], axis)
         shrinks = step < self.steps[axis]
         self.steps[axis] = step
         return shrinks
 
-    def _fit(self, limit: int) -> None:
-        for buffer in dict.fromkeys(op.view.buffer for op in self.operands.values()):
-            bound = {name: op for name, op in self.operands.items() if op.view.buffer == buffer}
-            while (span := _span(list(bound.values()), tuple(self.steps))) > limit:
-                longest = sorted(
-                    range(BATCH, 0),
-                    key=lambda a: (
-                        -max(abs(op.strides[a]) for op in bound.values()) * (self.steps[a] - 1)
-                    ),
+    def _fit_binding(self, bound: Mapping[str, Operand]) -> None:
+        """Shortens regions until operands that share a buffer fit one binding."""
+
+        def spread(axis: int) -> int:
+            return max(abs(op.strides[axis]) for op in bound.values()) * (self.steps[axis] - 1)
+
+        while (span := _span(bound.values(), tuple(self.steps))) > self._limit:
+            widest_first = sorted(range(BATCH, 0), key=spread, reverse=True)
+            if not any(self._halve(axis) for axis in widest_first):
+                raise TooLarge(
+                    f"a few rows of {', '.join(bound)} spread over {span:,} bytes, and the device "
+                    f"binds {self._limit:,} at once. Pass an array whose last axis is contiguous."
                 )
-                if not any(self.halve(axis) for axis in longest):
-                    raise TooLarge(
-                        f"a few rows of {', '.join(bound)} spread over {span:,} bytes, and the "
-                        f"device binds {limit:,} at once. Pass an array whose last axis is "
-                        "contiguous."
-                    )
 
     def row_regions(self) -> Iterator[Region]:
         """Ranges over every axis but the keys."""
@@ -120,20 +128,17 @@ class Space:
         operands = {role: self.operands[name] for role, name in roles.items()}
         bindings: dict[int, Binding] = {}
         for name, operand in operands.items():
-            lowest = operand.first(region) * operand.view.dtype.itemsize + operand.reach(sizes)[0]
+            lowest = operand.first(region) * operand.itemsize + operand.reach(sizes)[0]
             slot = BINDING_OF[name]
             start = max(lowest, 0) // BINDING_ALIGNMENT * BINDING_ALIGNMENT
             binding = Binding(operand.view.buffer, start if operand.view.size else 0)
             bindings[slot] = min(binding, bindings.get(slot, binding))
 
-        job = shape_fields(sizes)
+        job = _shape_fields(sizes)
         for name, operand in operands.items():
-            offset = (
-                operand.first(region)
-                - bindings[BINDING_OF[name]].start // operand.view.dtype.itemsize
-            )
+            offset = operand.first(region) - bindings[BINDING_OF[name]].start // operand.itemsize
             # Operands that share a binding but not their strides drift apart from range to range.
-            end = offset * operand.view.dtype.itemsize + operand.reach(sizes)[1]
+            end = offset * operand.itemsize + operand.reach(sizes)[1]
             if operand.view.size and end > self._limit + BINDING_ALIGNMENT:
                 raise TooLarge(
                     f"{name} lies {end:,} bytes into a binding, and the device binds "
@@ -162,7 +167,11 @@ def check_count(sizes: Shape, steps: Sequence[int]) -> None:
         )
 
 
-def shape_fields(sizes: Shape) -> dict[str, Any]:
+def row_count(sizes: Shape) -> int:
+    return prod(sizes[BATCH:KEY])
+
+
+def _shape_fields(sizes: Shape) -> dict[str, Any]:
     return {
         "pairs": sizes[BATCH] * sizes[HEAD],
         "heads": sizes[HEAD],
@@ -172,15 +181,10 @@ def shape_fields(sizes: Shape) -> dict[str, Any]:
     }
 
 
-def row_count(sizes: Shape) -> int:
-    return prod(sizes[BATCH:KEY])
-
-
-def _span(operands: list[Operand], sizes: Shape) -> int:
-    starts = [operand.view.offset * operand.view.dtype.itemsize for operand in operands]
-    reaches = [operand.reach(sizes) for operand in operands]
-    lowest = min(start + below for start, (below, _) in zip(starts, reaches, strict=True))
-    return max(start + above for start, (_, above) in zip(starts, reaches, strict=True)) - lowest
+def _span(operands: Iterable[Operand], sizes: Shape) -> int:
+    """Bytes from the lowest to the highest that these operands touch in a region."""
+    edges = [op.view.offset * op.itemsize + reach for op in operands for reach in op.reach(sizes)]
+    return max(edges) - min(edges)
 
 
 def _fold_batch(sizes: Shape, operands: Mapping[str, Operand]) -> tuple[Shape, dict[str, Operand]]:
@@ -193,10 +197,8 @@ def _fold_batch(sizes: Shape, operands: Mapping[str, Operand]) -> tuple[Shape, d
         elif size != 1:
             axes.append((size, strides))
     axes = sorted(axes, key=lambda entry: entry[0]) or [(1, [0] * len(operands))]
-    folded = {
-        name: operand._replace(
-            strides=(*(strides[i] for _, strides in axes), *operand.strides[HEAD:])
-        )
-        for i, (name, operand) in enumerate(operands.items())
-    }
+    folded = {}
+    for i, (name, operand) in enumerate(operands.items()):
+        batch = (strides[i] for _, strides in axes)
+        folded[name] = operand._replace(strides=(*batch, *operand.strides[HEAD:]))
     return (*(size for size, _ in axes), *sizes[HEAD:]), folded
