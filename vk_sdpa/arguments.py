@@ -14,7 +14,7 @@ from vk_sdpa.host import dtype_named
 from vk_sdpa.planning.builder import Array
 from vk_sdpa.planning.placement import Call
 from vk_sdpa.planning.problem import MAX_HEAD_DIM, MAX_LENGTH, UNBOUNDED, Problem, Varies
-from vk_sdpa.planning.view import BOOL, FLOATS, Shape, View
+from vk_sdpa.planning.view import BOOL, FLOATS, Shape, View, broadcasts
 
 LARGEST_F32 = float(np.finfo(np.float32).max)
 
@@ -42,9 +42,8 @@ def describe(arrays: Mapping[str, Array], options: Options) -> Call:
         raise ArgumentError(
             f"q {q.shape} and k {k.shape} must agree in their last axis, the head size."
         )
-    _check_limits(
-        max(head_dim, value_dim), max(q_len * max(q_heads // max(kv_heads, 1), 1), kv_len)
-    )
+    group = max(q_heads // max(kv_heads, 1), 1)
+    _check_limits(head_dim=max(head_dim, value_dim), length=max(q_len * group, kv_len))
 
     rank = max(len(q.shape), len(k.shape), len(v.shape))
     rows_shape = (*batch_shape, q_heads, q_len)[1 - rank :]
@@ -142,8 +141,7 @@ def _check_extras(
 ) -> None:
     if mask := views.get("mask"):
         dtype_named(mask.dtype, "the mask", (BOOL, *FLOATS))
-        sizes = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
-        if len(mask.shape) > len(scores_shape) or any(own not in (1, size) for own, size in sizes):
+        if not broadcasts(mask.shape, scores_shape):
             raise ArgumentError(
                 f"the mask has the shape {mask.shape}, which does not broadcast to the scores' "
                 f"{scores_shape}. A padding mask [B, S] is passed as mask[:, None, None, :]."
@@ -161,17 +159,14 @@ def _check_extras(
 
 
 def _visibility(causal: Any, window: Any) -> tuple[int, int, bool]:
+    """A Problem's `left`, `right` and `from_end`."""
     if not isinstance(causal, Hashable) or causal not in (False, True, "bottom_right", "top_left"):
         raise ArgumentError(
             f"causal is {causal!r}, and must be False, True, 'bottom_right' or 'top_left'."
         )
-    sides: Any = (
-        (None, None)
-        if window is None
-        else (int(window) - 1, 0)
-        if isinstance(window, Integral)
-        else window
-    )
+    sides = (None, None) if window is None else window
+    if isinstance(window, Integral):
+        sides = int(window) - 1, 0
     if not (
         isinstance(sides, tuple)
         and len(sides) == 2

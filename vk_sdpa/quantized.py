@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vk_sdpa import host
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.errors import ArgumentError
-from vk_sdpa.planning.view import F32, FLOATS, I8, U8
+from vk_sdpa.planning.view import F32, FLOATS, I8, U8, broadcasts
 
 MAX_ZERO_POINT = 1 << 15  # values minus it must fit f16
 
@@ -42,10 +42,9 @@ class Quantized:
     def arrays(self, name: str) -> dict[str, Any]:
         """By the names that plans use."""
         arrays = {name: self.values, f"{name}_scale": self.scale}
-        zero = self.zero_point
-        return (
-            arrays if not zero.shape and not np.asarray(zero) else {**arrays, f"{name}_zero": zero}
-        )
+        if self.zero_point.shape or np.asarray(self.zero_point):  # a plain 0 needs no subtracting
+            arrays[f"{name}_zero"] = self.zero_point
+        return arrays
 
     def numpy(self) -> NDArray[np.float64]:
         """The values that it stands for."""
@@ -59,8 +58,7 @@ class Quantized:
             host.dtype_named(factor.dtype, name, (*FLOATS, I8, U8))
         else:
             factor = host.numbers(factor, name).astype(F32, copy=False)
-        sizes = zip(reversed(factor.shape), reversed(self.shape), strict=False)
-        if factor.ndim > len(self.shape) or any(own not in (1, size) for own, size in sizes):
+        if not broadcasts(factor.shape, self.shape):
             raise ArgumentError(
                 f"{name} has the shape {factor.shape}, which does not broadcast to the values' "
                 f"{self.shape}. Keep axes of size 1: [B, H, S, 1] is per token, [H, 1, 1] per head."

@@ -71,12 +71,12 @@ def attention(
 def _by_group(left: Doubles, right: Doubles) -> Doubles:
     """Multiplies each head of `left` by its KV head of `right`."""
     heads, kv_heads = left.shape[-3], right.shape[-3]
-    if heads in (0, 1, kv_heads):
-        return left @ right if heads else left @ right[..., :1, :, :]
-    grouped = left.reshape(
-        *left.shape[:-3], kv_heads, heads // kv_heads * left.shape[-2], left.shape[-1]
-    )
-    product = grouped @ right
+    if heads == 0:
+        return left @ right[..., :1, :, :]
+    if heads in (1, kv_heads):
+        return left @ right
+    rows = heads // kv_heads * left.shape[-2]
+    product = left.reshape(*left.shape[:-3], kv_heads, rows, left.shape[-1]) @ right
     return product.reshape(*product.shape[:-3], heads, left.shape[-2], right.shape[-1])
 
 
@@ -94,4 +94,6 @@ def relative_error(result: Any, expected: Any) -> float:
 
 def error_bound(*dtypes: DType) -> float:
     """The relative error that vk_sdpa stays below. The narrowest input sets it."""
-    return 1e-2 if BF16 in dtypes else 1e-5 if all(dtype == F32 for dtype in dtypes) else 2e-3
+    if BF16 in dtypes:
+        return 1e-2
+    return 1e-5 if all(dtype == F32 for dtype in dtypes) else 2e-3

@@ -13,7 +13,7 @@ from vk_sdpa.planning.plan import PARAMETERS_BUFFER, Binding, Commands, Dispatch
 from vk_sdpa.planning.space import MAX_JOBS, TooLarge
 from vk_sdpa.planning.view import VECTOR_BYTES, WORD_BYTES, View
 
-SHARDED = "sharded"  # the buffer of an array that lies in several
+SHARDED = "sharded"  # the buffer of an array in shards, which no kernel can bind
 SHORT_ROW_BYTES = 64  # padding shorter rows would cost the host more than vectors gain
 
 
@@ -45,7 +45,7 @@ class Builder:
             return self._in_place(name, array.view)
         return self.upload(name, array.view.compacted(name, row_bytes or _row_bytes(array.view)))
 
-    def write(self, name: str, array: Array, is_new: bool = False) -> View:
+    def write(self, name: str, array: Array, *, is_new: bool = False) -> View:
         """Where kernels put a result. A new one is made for each call."""
         if is_new:
             self._results[name] = array.view
@@ -96,9 +96,8 @@ class Builder:
         bindings = {**bindings, JOB: Binding(PARAMETERS_BUFFER, JOB_BYTES * len(self._jobs))}
         slots = tuple(bindings.get(slot) for slot in BINDINGS)
         self._stages[-1].append(Dispatch(kernel, slots, workgroups, len(self._jobs)))
-        self._jobs.append(
-            pack_job({**job, "first_position": job.get("first_position", 0) + self.shift})
-        )
+        first_position = job.get("first_position", 0) + self.shift
+        self._jobs.append(pack_job({**job, "first_position": first_position}))
         self._flops.append(flops)
 
     def dispatch_items(
@@ -114,9 +113,8 @@ class Builder:
         """For a kernel that gives a team each chunk of `elements` in each KV head's lines."""
         items = job["pairs"] * lines * chunks
         job = {**job, "items": items, "row_blocks": lines, "chunks": chunks}
-        self.dispatch(
-            kernel, bindings, job, ceil_div(items * team, kernel.workgroup), 4.0 * items * elements
-        )
+        workgroups = ceil_div(items * team, kernel.workgroup)
+        self.dispatch(kernel, bindings, job, workgroups, flops=4.0 * items * elements)
 
     def barrier(self) -> None:
         if self._stages[-1]:

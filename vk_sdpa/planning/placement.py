@@ -84,24 +84,27 @@ class Placement:
             if name in self._call.arrays:
                 view = self._call.arrays[name].view
                 view = self._builder.upload(name, view.compacted(EXTRAS_BUFFER, F32.itemsize))
+                # Slopes and sinks lack rows and columns, and lengths lack heads too.
                 for _ in range(2 if name in PER_HEAD else 3):
                     view = view.with_axis(len(view.shape))
                 self.views[name] = view
 
     def _results(self) -> None:
         call, out = self._call, self._call.out
-        self._out = self.views["result"] = self._builder.write("out", out, not call.out_is_given)
-        backwards = min(self._out.strides) < 0
-        if self._out.size and (
-            self._out.access > Access.WORDS or backwards or call.out_overlaps_input
-        ):
+        self._out = self._builder.write("out", out, is_new=not call.out_is_given)
+        self.views["result"] = self._out
+        if self._out.size and (call.out_overlaps_input or not _writes_well(self._out)):
             dense = View.dense(out.view.dtype, out.view.shape, f"out {SCRATCH_BUFFER}")
             self.views["result"] = self._builder.reserve(dense)
             self.copies.append("out")
         if call.problem.has_lse:
             shape = out.view.shape[:-1]
-            lse = self._builder.write("lse", out._replace(view=View.dense(F32, shape)), True)
-            self.views["lse"] = lse.with_axis(len(shape))
+            lse = Array(View.dense(F32, shape), out.on_host)
+            self.views["lse"] = self._builder.write("lse", lse, is_new=True).with_axis(len(shape))
+
+
+def _writes_well(view: View) -> bool:
+    return view.access <= Access.WORDS and min(view.strides) >= 0
 
 
 def _reads_well(view: View) -> bool:

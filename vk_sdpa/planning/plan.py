@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from vk_sdpa.planning.view import View
 
 PARAMETERS_BUFFER, SCRATCH_BUFFER, STATUS_BUFFER = "parameters", "scratch", "status"
 EXTRAS_BUFFER = "extras"
+PRINTED_DISPATCHES = 12
 
 
 class Binding(NamedTuple):
@@ -76,8 +78,7 @@ class Plan:
         return sum(size for name, size in sizes if name.endswith(SCRATCH_BUFFER))
 
     def __str__(self) -> str:
-        record, candidates = self.choice.record, self.choice.candidates
-        width = max(len(candidate.record.name) for candidate in candidates)
+        record = self.choice.record
         lines = [
             f"problem   {self.problem}",
             f"device    {self.device_name}",
@@ -86,20 +87,23 @@ class Plan:
             f"copies    {', '.join(self.copies) or 'none'}",
             f"scratch   {self.scratch_bytes:,} bytes",
             "candidates",
+            *_candidate_lines(self.choice),
+            "dispatches",
+            *_dispatch_lines(self.dispatches),
         ]
-        for candidate in candidates:
-            verdict = (
-                candidate.tiling.config if candidate.tiling else f"dropped: {candidate.objection}"
-            )
-            mark = "*" if candidate.record is record else " "
-            lines.append(
-                f"  {mark} {candidate.score:4}  {candidate.record.name:{width}}  {verdict}"
-            )
-        lines.append("dispatches")
-        shown = 12
-        for dispatch in self.dispatches[:shown]:
-            kernel = dispatch.kernel
-            lines.append(f"    {kernel.shader:16} {dispatch.workgroups:7} x {kernel.workgroup}")
-        if len(self.dispatches) > shown:
-            lines.append(f"    and {len(self.dispatches) - shown} more")
         return "\n".join(lines)
+
+
+def _candidate_lines(choice: Choice) -> Iterator[str]:
+    width = max(len(each.record.name) for each in choice.candidates)
+    for each in choice.candidates:
+        mark = "*" if each.record is choice.record else " "
+        verdict = each.tiling.config if each.tiling else f"dropped: {each.objection}"
+        yield f"  {mark} {each.score:4}  {each.record.name:{width}}  {verdict}"
+
+
+def _dispatch_lines(dispatches: list[Dispatch]) -> Iterator[str]:
+    for each in dispatches[:PRINTED_DISPATCHES]:
+        yield f"    {each.kernel.shader:16} {each.workgroups:7} x {each.kernel.workgroup}"
+    if len(dispatches) > PRINTED_DISPATCHES:
+        yield f"    and {len(dispatches) - PRINTED_DISPATCHES} more"

@@ -26,6 +26,11 @@ DTYPES = (*FLOATS, I8, U8, BOOL)  # numbered as in types.glsl
 VECTOR_BYTES, WORD_BYTES = 16, 4
 
 
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    sizes = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(own in (1, size) for own, size in sizes)
+
+
 class Access(IntEnum):
     """The widest loads and stores that a view allows; numbered as in types.glsl."""
 
@@ -47,6 +52,7 @@ class View(NamedTuple):
     @classmethod
     def dense(cls, dtype: DType, shape: Shape, buffer: str = "") -> View:
         """Row-major, with rows that start on a vector."""
+        # These only rank the axes, for `compacted`. The sum keeps axes of one entry from tying.
         strides = tuple(prod(shape[axis + 1 :]) + len(shape) - axis for axis in range(len(shape)))
         return cls(dtype, shape, strides).compacted(buffer)
 
@@ -59,9 +65,8 @@ class View(NamedTuple):
         """The byte after the last element."""
         if not self.size:
             return 0
-        reach = sum(
-            max(step, 0) * (n - 1) for n, step in zip(self.shape, self.strides, strict=True)
-        )
+        axes = zip(self.shape, self.strides, strict=True)
+        reach = sum(max(step, 0) * (n - 1) for n, step in axes)
         return (self.offset + reach + 1) * self.dtype.itemsize
 
     @property

@@ -2,7 +2,7 @@
 
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.info import DeviceInfo
-from vk_sdpa.planning.numbers import ceil_div, power_of_two, round_up
+from vk_sdpa.planning.numbers import ceil_div, power_of_two, power_of_two_within, round_up
 from vk_sdpa.planning.problem import Problem
 from vk_sdpa.planning.routes.tiling import (
     VEC4_BYTES,
@@ -29,7 +29,7 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     team = config.team or min(lanes, config.workgroup or 32, 32)
     block_q = config.block_q or team
     team_bytes = VEC4_BYTES * (keys * quads | 1)
-    teams = power_of_two(device.max_shared_bytes // team_bytes + 1) // 2
+    teams = power_of_two_within(device.max_shared_bytes // team_bytes)
     workgroup = config.workgroup or team * max(min(teams, 128 // team), 1)
     require_multiple("workgroup", workgroup, team)
     require_multiple("block_q", block_q, team)
@@ -38,8 +38,11 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         config=Config("small", workgroup=workgroup, block_q=block_q, block_kv=keys, team=team),
         shader="small",
         constants={
-            **{"WORKGROUP": workgroup, "TEAM": team, "BLOCK_KV": keys},
-            **{"BLOCK_Q": block_q // team, "BLOCK_V": max(problem.value_dim, 1)},
+            "WORKGROUP": workgroup,
+            "TEAM": team,
+            "BLOCK_KV": keys,
+            "BLOCK_Q": block_q // team,  # of a lane
+            "BLOCK_V": max(problem.value_dim, 1),
         },
         shared_bytes=workgroup // team * team_bytes,
         loops_per_block=1,

@@ -18,26 +18,31 @@ from vk_sdpa.planning.routes.tiling import (
 )
 from vk_sdpa.planning.view import DTYPES, F32
 
+PLAIN = MatrixShape(F32, m=1, n=4, depth=8)  # the least that an invocation multiplies on its own
+
 
 def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     require(problem.q_len > 1, "split would pack all of K and V for a single query; use decode")
     require(not problem.quantized, "split does not read quantized K or V; use tiled or matrix")
     shape = _matrix_shape(problem, device, config)
     if shape:  # two by two subgroups, each with as many matrices as fill about 128 registers
-        lanes, dtype, across = device.subgroup_size, shape.dtype, 4 if shape.m > 8 else 2
-        defaults = 4 * lanes, 2, 2 * across * shape.m, 2 * across * shape.n, 2 * shape.depth
-        least = shape.m, shape.n, shape.depth
+        unit, lanes, across = shape, device.subgroup_size, 4 if shape.m > 8 else 2
+        workgroup, team = config.workgroup or 4 * lanes, config.team or 2
+        block_q = config.block_q or 2 * across * shape.m
+        columns = config.block_kv or 2 * across * shape.n
+        step = config.block_d or 2 * shape.depth
+        constants = {"M": shape.m, "N": shape.n, "DEPTH": shape.depth, "SUBGROUP": lanes}
     else:
-        lanes, dtype, defaults, least = 1, F32, (128, 16, 64, 64, 8), (1, 4, 8)
-    given = config.workgroup, config.team, config.block_q, config.block_kv, config.block_d
-    workgroup, team, block_q, columns, step = (a or b for a, b in zip(given, defaults, strict=True))
+        unit, lanes, constants = PLAIN, 1, {}
+        workgroup, team = config.workgroup or 128, config.team or 16
+        block_q, columns, step = config.block_q or 64, config.block_kv or 64, config.block_d or 8
 
     require_multiple("workgroup", workgroup, lanes * team)
-    require_multiple("block_q", block_q, workgroup // lanes // team * least[0])
-    require_multiple("block_kv", columns, team * least[1])
-    require_multiple("block_d", step, max(least[2], 8))
+    require_multiple("block_q", block_q, workgroup // lanes // team * unit.m)
+    require_multiple("block_kv", columns, team * unit.n)
+    require_multiple("block_d", step, max(unit.depth, 8))
     require_multiple("block_kv", columns, step)
-    vectors = step * dtype.itemsize // VEC4_BYTES
+    vectors = step * unit.dtype.itemsize // VEC4_BYTES
     require_multiple("workgroup", workgroup, vectors)
     require_multiple("block_q", block_q, workgroup // vectors)
     require_multiple("block_kv", columns, workgroup // vectors)
@@ -60,13 +65,15 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         ),
         shader=binary_of("product", shape) if shape else "product",
         constants={
-            **(
-                {"M": shape.m, "N": shape.n, "DEPTH": shape.depth, "SUBGROUP": lanes}
-                if shape
-                else {}
-            ),
-            **{"WORKGROUP": workgroup, "TEAM": team, "BLOCK_Q": block_q, "BLOCK_D": step},
-            **{"BLOCK_KV": step, "BLOCK_V": columns, "Q_TYPE": DTYPES.index(dtype)},
+            **constants,
+            "WORKGROUP": workgroup,
+            "TEAM": team,
+            "BLOCK_Q": block_q,
+            "BLOCK_D": step,
+            # As the product with V sees a tile: it steps through keys, across channels.
+            "BLOCK_KV": step,
+            "BLOCK_V": columns,
+            "Q_TYPE": DTYPES.index(unit.dtype),
             "MAX_BLOCKS": MAX_BLOCKS,
         },
         shared_bytes=VEC4_BYTES * staged + survey_bytes(problem),

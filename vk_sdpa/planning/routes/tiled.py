@@ -1,8 +1,10 @@
 """tiled.comp: flash attention in plain arithmetic. Its defaults fit the floor."""
 
+from math import gcd
+
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.info import DeviceInfo
-from vk_sdpa.planning.numbers import even_share, power_of_two, round_up
+from vk_sdpa.planning.numbers import even_share, power_of_two_within, round_up
 from vk_sdpa.planning.problem import Problem
 from vk_sdpa.planning.routes.tiling import (
     VEC4_BYTES,
@@ -14,6 +16,7 @@ from vk_sdpa.planning.routes.tiling import (
 )
 
 MAX_COLUMNS = 4  # vec4s of one row's output in an invocation
+MAX_V_VEC4S = 1024  # of V in shared memory at once
 
 
 def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
@@ -24,13 +27,12 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     band = 4 * workgroup // team
     block_q = config.block_q or band
     block_kv = config.block_kv or max(32, team)
-    block_v = config.block_v or round_up(
-        even_share(value_dim, 4 * team * MAX_COLUMNS), max(4 * team, 8)
-    )
+    v_step = max(4 * team, 8)
+    block_v = config.block_v or round_up(even_share(value_dim, 4 * team * MAX_COLUMNS), v_step)
     block_d = config.block_d or round_up(even_share(max(problem.head_dim, 1), 16), 8)
     require_multiple("block_q", block_q, band)
     require_multiple("block_kv", block_kv, max(team, 8))
-    require_multiple("block_v", block_v, max(4 * team, 8))
+    require_multiple("block_v", block_v, v_step)
     require_multiple("block_d", block_d, 8)
     require_registers(
         (block_q * (block_kv + 2 * block_v) + (block_q + block_kv) * block_d) // workgroup
@@ -40,10 +42,9 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     products = (block_q + block_kv) * (block_d // 4 + 1)
     weights = block_kv * (block_q // 4 + 1)
     room = (device.max_shared_bytes - shared) // VEC4_BYTES - weights
-    # As many keys of V at once as divide the block and fit, up to 16 KiB.
-    v_keys = min(
-        block_kv & -block_kv, max(power_of_two(min(room, 1024) // (block_v // 4) + 1) // 2, 4)
-    )
+    # As many keys of V at once as fit, in a power of two that divides the block.
+    fitting = power_of_two_within(min(room, MAX_V_VEC4S) // (block_v // 4))
+    v_keys = gcd(block_kv, max(fitting, 4))
     return Tiling(
         config=Config(
             "tiled",
@@ -58,8 +59,11 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         shader=shader,
         constants={
             **constants,
-            **{"BLOCK_Q": block_q, "BLOCK_KV": block_kv, "BLOCK_V": block_v},
-            **{"BLOCK_D": block_d, "V_KEYS": v_keys},
+            "BLOCK_Q": block_q,
+            "BLOCK_KV": block_kv,
+            "BLOCK_V": block_v,
+            "BLOCK_D": block_d,
+            "V_KEYS": v_keys,
         },
         shared_bytes=shared + VEC4_BYTES * max(products, weights + v_keys * block_v // 4),
         loops_per_block=problem.head_dim + 2 * block_kv + block_q // band * team,
