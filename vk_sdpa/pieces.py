@@ -1,4 +1,8 @@
-"""Calls whose arrays pass the allocation limit: they run piece by piece, from and to the host."""
+"""Calls whose arrays pass the allocation limit: they run piece by piece, from and to the host.
+
+A piece is a part of a call, and lasts as long as the call does. A shard is a part of an array, and
+lasts as long as the array. No piece straddles two shards, so a piece sees only plain arrays.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ CACHED = ("k", "v", "k_scale", "v_scale")
 
 
 class Piece(NamedTuple):
-    """An attention call of its own."""
+    """An attention call of its own: the whole one, or a part that has been cut from it."""
 
     arrays: Arrays
     options: Options
@@ -48,14 +52,13 @@ class Pieces:
     """An attention call, cut so that each piece's arrays fit the device."""
 
     def __init__(self, whole: Piece, device: DeviceInfo) -> None:
-        self._whole = whole
-        self._inputs = {n: x for n, x in whole.arrays.items() if n not in ("out", "lse", *NEW)}
         call = describe(all_described(whole.arrays), whole.options)
-        self._out, self._problem = call.out, call.problem
         problem = call.problem
+        self._whole, self._out, self._problem = whole, call.out, problem
+        self._inputs = {n: x for n, x in whole.arrays.items() if n not in ("out", "lse", *NEW)}
         sizes = *problem.batch_shape, problem.kv_heads, problem.group, problem.q_len, problem.kv_len
-        weighed = all_described(self._inputs) | {"out": _sums(call.out.view.shape)}
-        self._cuts = Cuts(sizes, weighed, device, _borders(self._inputs))
+        to_fit = all_described(self._inputs) | {"out": _largest_result(call.out.view.shape)}
+        self._cuts = Cuts(sizes, to_fit, device, _shard_starts(self._inputs))
         self._rows = list(self._cuts.row_regions()) if problem.q_heads else []
         # A cache shows more keys than it holds.
         self._keys = [keys for keys in self._cuts.key_ranges if keys.start < max(whole.kv_len, 1)]
@@ -93,24 +96,22 @@ class Pieces:
         self, device: Device, attend: Callable[[Piece], object], rows: Region, out: AnyArray
     ) -> Arrays:
         """Over every key. Merged results come in float32, so that they are rounded only once."""
-        if len(self._keys) > 1:
-            out = np.empty(out.shape, out.dtype)
-        merged: Arrays = {}
-        for keys in self._keys:
+
+        def attend_keys(keys: range, out: AnyArray) -> Arrays:
             piece = self._piece((*rows, keys))
             piece.arrays["out"] = out
             attend(piece)
-            if len(self._keys) == 1:
-                return piece.arrays
-            if not merged:
-                merged = {"out": np.asarray(out).astype(F32), "lse": piece.arrays["lse"]}
-                continue
-            merged = {
-                "out0": merged["out"],
-                "lse0": merged["lse"],
-                "out1": out,
-                "lse1": piece.arrays["lse"],
-            }
+            return piece.arrays
+
+        first, *later = self._keys
+        if not later:
+            return attend_keys(first, out)
+        staged = np.empty(out.shape, out.dtype)
+        lse = attend_keys(first, staged)["lse"]
+        merged: Arrays = {"out": staged.astype(F32), "lse": lse}
+        for keys in later:
+            lse = attend_keys(keys, staged)["lse"]
+            merged = {"out0": merged["out"], "lse0": merged["lse"], "out1": staged, "lse1": lse}
             merge(device, merged)
         return merged
 
@@ -153,15 +154,13 @@ def append(device: Device, arrays: Mapping[str, AnyArray], length: int) -> bool:
         pass
     sizes = row_sizes(arrays["new_k"].shape, keys=arrays["k"].shape[2])
     new = all_described({name: arrays[name] for name in NEW})
-    cuts = Cuts(sizes, new, device.info, _borders(arrays))
-    return all(
-        device.run_planned(
-            plan_append,
-            _cut(cuts, arrays, (*rows, range(sizes[KEY]))),
-            length - sizes[QUERY] + rows[-1].stop,
-        )
-        for rows in cuts.row_regions()
-    )
+    cuts = Cuts(sizes, new, device.info, _shard_starts(arrays))
+    for rows in cuts.row_regions():
+        piece = _cut(cuts, arrays, (*rows, range(sizes[KEY])))
+        later_tokens = sizes[QUERY] - rows[-1].stop
+        if not device.run_planned(plan_append, piece, length - later_tokens):
+            return False
+    return True
 
 
 def merge(device: Device, arrays: Arrays) -> None:
@@ -173,8 +172,8 @@ def merge(device: Device, arrays: Arrays) -> None:
         pass
     shape, dtype = arrays["out0"].shape, arrays["out0"].dtype
     on_host = isinstance(arrays["out0"], np.ndarray)
-    weighed = all_described(arrays) | {"out": _sums(shape)}
-    cuts = Cuts(row_sizes(shape), weighed, device.info, _borders(arrays))
+    to_fit = all_described(arrays) | {"out": _largest_result(shape)}
+    cuts = Cuts(row_sizes(shape), to_fit, device.info, _shard_starts(arrays))
     results = {
         "out": _empty(device, on_host, shape, dtype),
         "lse": _empty(device, on_host, shape[:-1], F32),
@@ -187,18 +186,19 @@ def merge(device: Device, arrays: Arrays) -> None:
     arrays |= results
 
 
-def _sums(shape: Shape) -> Array:
-    """A result at its largest: in float32, and no smaller than its LSE."""
+def _largest_result(shape: Shape) -> Array:
+    """The room that a result may take: in float32, and no less than its LSE."""
     return Array(View.dense(F32, (*shape[:-1], max(shape[-1], 1))), on_host=True)
 
 
-def _borders(arrays: Mapping[str, AnyArray]) -> Iterator[tuple[int, int]]:
+def _shard_starts(arrays: Mapping[str, AnyArray]) -> Iterator[tuple[int, int]]:
     for array in arrays.values():
         if isinstance(array, ShardedArray):
             yield from ((shard.entry, shard.head) for shard in array.shards)
 
 
 def _cut(cuts: Cuts, arrays: Mapping[str, AnyArray], region: Region) -> Arrays:
+    """The arrays of the piece that covers `region`, as views."""
     return {
         name: array[cuts.index(name, array.shape, region)] if array.shape else array
         for name, array in arrays.items()

@@ -1,4 +1,4 @@
-"""An array that is too large for one allocation, kept as blocks of batch entries and heads."""
+"""An array that is too large for one allocation, kept in shards. Calls take it in pieces."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from vk_sdpa.planning.view import View
 
 
 class Shard(NamedTuple):
+    """Some batch entries and heads of an array, in an allocation of their own."""
+
     entry: int  # the first of its batch entries
-    head: int
+    head: int  # and of its heads
     array: DeviceArray
 
     @property
@@ -38,7 +40,8 @@ class ShardedArray(DeviceArray):
         self.shards = shards
 
     def __getitem__(self, index: Any) -> DeviceArray:
-        spans = (*(index if isinstance(index, tuple) else [index]), slice(None))[: self.ndim]
+        given = index if isinstance(index, tuple) else (index,)
+        spans = (*given, slice(None))[: self.ndim]  # so that there is one for the heads
         if not all(isinstance(span, slice) and span.step in (None, 1) for span in spans):
             self._refuse()
         entries, heads = (range(self.shape[axis])[spans[axis]] for axis in (0, 1))
@@ -60,4 +63,5 @@ class ShardedArray(DeviceArray):
 
 
 def _within(wanted: range, first: int) -> slice:
+    """`wanted`, as an index of a shard that starts at `first`."""
     return slice(max(wanted.start - first, 0), max(wanted.stop - first, 0))

@@ -1,4 +1,7 @@
-"""Cuts a call into pieces whose arrays each fit one allocation. Space then cuts for bindings."""
+"""Where to cut a call, so that each array of a piece fits one allocation.
+
+A piece is then planned like any call: its Space cuts it into regions that fit the bindings.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ AXES: dict[str, tuple[int | None, ...]] = {
 class Cuts:
     """Over (*batch, head, member, query, key). Keys are cut last, because that needs a merge.
 
-    `borders` are the (batch entry, head) pairs at which the shards of an array start.
+    There is also a cut at each of `shard_starts`, which are (batch entry, head) pairs.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class Cuts:
         sizes: Shape,
         arrays: Mapping[str, Array],
         device: DeviceInfo,
-        borders: Iterable[tuple[int, int]] = (),
+        shard_starts: Iterable[tuple[int, int]] = (),
     ) -> None:
         self.sizes, self._steps = sizes, [max(size, 1) for size in sizes]
         scales = len(arrays.keys() & SCALES)
@@ -55,13 +58,10 @@ class Cuts:
                 self._fit(name, array, _budget(name, array, device, scales))
         check_count(sizes, self._steps)
         starts = [set(range(0, size, step)) for size, step in zip(sizes, self._steps, strict=True)]
-        for entry, head in borders:
+        for entry, head in shard_starts:
             starts[BATCH].add(entry)
             starts[HEAD].add(head)
-        *self._rows, keys = (
-            [range(*ends) for ends in pairwise(sorted({*own, size}))]
-            for own, size in zip(starts, sizes, strict=True)
-        )
+        *self._rows, keys = map(_ranges, starts, sizes)
         self.key_ranges = keys or [range(0)]
 
     def row_regions(self) -> Iterator[Region]:
@@ -75,15 +75,15 @@ class Cuts:
         }
         # Members are cut only once heads cannot be, so the query heads of a region are adjacent.
         heads, members, group = region[HEAD], region[MEMBER], self.sizes[MEMBER]
-        spans[MEMBER] = slice(
-            heads.start * group + members.start, (heads.stop - 1) * group + members.stop
-        )
+        first, end = heads.start * group + members.start, (heads.stop - 1) * group + members.stop
+        spans[MEMBER] = slice(first, end)
         return tuple(
             slice(None) if axis is None or size == 1 else spans[axis]
             for axis, size in zip(self._axes(name, shape), shape, strict=True)
         )
 
     def _axes(self, name: str, shape: Shape) -> tuple[int | None, ...]:
+        # A merge numbers its arrays: out0, lse0, out1, ...
         axes = (*range(-len(self.sizes), HEAD), *AXES[name.rstrip("0123456789")])
         return axes[len(axes) - len(shape) :]
 
@@ -103,6 +103,10 @@ class Cuts:
         for axis in sorted(moving):
             while staged_bytes() > budget and halved(self._steps[axis], axis) < self._steps[axis]:
                 self._steps[axis] = halved(self._steps[axis], axis)
+
+
+def _ranges(starts: set[int], size: int) -> list[range]:
+    return [range(*ends) for ends in pairwise(sorted({*starts, size}))]
 
 
 def _budget(name: str, array: Array, device: DeviceInfo, scales: int) -> int:
