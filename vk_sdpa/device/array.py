@@ -46,9 +46,8 @@ class DeviceArray:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return (
-            f"DeviceArray(shape={self.shape}, dtype={self.dtype.name}, on {self.device.info.name})"
-        )
+        where = self.device.info.name
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype.name}, on {where})"
 
     @untraced
     def numpy(self) -> NDArray[Any]:
@@ -113,6 +112,7 @@ class DeviceArray:
             message = f"no such view of {self!r}: {error} Rearrange it in numpy, then upload it."
         else:
             return self._with(self.view._replace(shape=result.shape, strides=result.strides))
+        # Out here it holds none of numpy's frames, where a debugger would print that array.
         raise ArgumentError(message)
 
     def _with(self, view: View) -> DeviceArray:

@@ -98,11 +98,8 @@ def select(found: list[DeviceInfo], selector: int | str | None) -> DeviceInfo:
     by_index = [info for info in found if str(info.index) == text]
     by_name = [info for info in found if text in info.name.lower()]
     # A single digit is an index; longer numbers may be a model's, as in "4090".
-    matches = (
-        by_index
-        if isinstance(selector, int) or (text.isdecimal() and len(text) == 1)
-        else by_index or by_name
-    )
+    is_index = isinstance(selector, int) or (text.isdecimal() and len(text) == 1)
+    matches = by_index if by_index or is_index else by_name
     if not matches:
         listed = "; ".join(f"{info.index}: {info.name}" for info in found)
         raise ArgumentError(
@@ -113,18 +110,7 @@ def select(found: list[DeviceInfo], selector: int | str | None) -> DeviceInfo:
 
 def _describe(manager: Manager, index: int) -> Physical:
     report = manager.describe(index)
-    features = tuple(
-        feature
-        for feature in FEATURES
-        if feature.extension in report["extensions"]
-        and all(
-            has
-            for has, needed in zip(
-                manager.features(index, feature.structure), feature.members, strict=False
-            )
-            if needed
-        )
-    )
+    features = tuple(each for each in FEATURES if _offers(manager, index, report, each))
     kind, vendor = KINDS[report["deviceType"]], vendor_of(report["vendorID"])
     if report["driverName"] == "Honeykrisp":  # Mesa's driver for Apple GPUs gives Mesa's own id
         vendor = "apple"
@@ -136,6 +122,8 @@ def _describe(manager: Manager, index: int) -> Physical:
         and not report["driverName"].startswith("Qualcomm")
     )
     has_matrices = shuffles and {FLOAT16, MEMORY_MODEL, MATRICES} <= set(features)
+    shares = MEMORY_MODEL in features and PORTABILITY not in report["extensions"]
+    cores = report["shaderSMCount"] or report["activeComputeUnitCount"]
     info = DeviceInfo(
         name=report["deviceName"],
         index=index,
@@ -143,9 +131,7 @@ def _describe(manager: Manager, index: int) -> Physical:
         architecture=architecture_of(vendor, report["deviceName"], report["deviceID"]),
         kind=kind,
         driver=f"{report['driverName']} {report['driverInfo'] or report['driverVersion']}".strip(),
-        cores=report["shaderSMCount"]
-        or report["activeComputeUnitCount"]
-        or GUESSED_CORES.get(kind, 8),
+        cores=cores or GUESSED_CORES.get(kind, 8),
         max_invocations=min(
             report["maxComputeWorkGroupInvocations"], report["maxComputeWorkGroupSizeX"]
         ),
@@ -156,11 +142,17 @@ def _describe(manager: Manager, index: int) -> Physical:
         pins_subgroups=bool(pins),
         subgroup_size=report["subgroupSize"] if shuffles else 0,
         max_subgroups=report["maxComputeWorkgroupSubgroups"],
-        shares_between_workgroups=MEMORY_MODEL in features
-        and PORTABILITY not in report["extensions"],
+        shares_between_workgroups=shares,
         matrices=_matrices(manager, index, BFLOAT16 in features) if has_matrices else (),
     )
     return Physical(info, report, features)
+
+
+def _offers(manager: Manager, index: int, report: dict[str, Any], feature: Feature) -> bool:
+    if feature.extension not in report["extensions"]:
+        return False
+    members = zip(manager.features(index, feature.structure), feature.members, strict=False)
+    return all(has for has, needed in members if needed)
 
 
 def _matrices(manager: Manager, index: int, has_bfloat16: bool) -> tuple[MatrixShape, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import lru_cache
 from itertools import count
@@ -53,6 +53,10 @@ def size_class(size: int) -> int:
     return max(round_up(size, max(power_of_two(size) // 16, 1)), SMALLEST_BUFFER)
 
 
+def _total_bytes(buffers: Iterable[Buffer]) -> int:
+    return sum([buffer.size for buffer in buffers])
+
+
 class Memory:
     """`on_release` hears of each buffer that is given up, so that nothing else keeps it alive."""
 
@@ -64,12 +68,8 @@ class Memory:
         stats: Counter[str],
         on_release: Callable[[Buffer], None],
     ) -> None:
-        self._manager, self.device, self._stats, self._on_release = (
-            manager,
-            device,
-            stats,
-            on_release,
-        )
+        self.device = device
+        self._manager, self._stats, self._on_release = manager, stats, on_release
         self.returned: deque[Buffer] = deque()  # by finalizers, which may run on any thread
         self.buffers: WeakSet[Buffer] = WeakSet()
         self.needs_trim = self._closed = False
@@ -77,9 +77,9 @@ class Memory:
         self._workspace: dict[tuple[str, Place], Buffer] = {}
 
         def offered(*choices: int) -> int:
-            return next(
-                (want for want in choices for has, _ in memory_types if has & want == want), 0
-            )
+            """The first of these sets of flags that some memory type has, or 0."""
+            found = (want for want in choices for has, _ in memory_types if has & want == want)
+            return next(found, 0)
 
         self._flags = {
             Place.DEVICE: DEVICE_LOCAL,
@@ -96,9 +96,7 @@ class Memory:
     @property
     def spare_bytes(self) -> int:
         """Held for reuse, and not by any array."""
-        return sum(
-            buffer.size for buffer in (*self._pool, *self.returned, *self._workspace.values())
-        )
+        return _total_bytes((*self._pool, *self.returned, *self._workspace.values()))
 
     def take(self, size: int) -> Buffer:
         """A buffer for an array, which gives it back when it dies."""
@@ -128,7 +126,7 @@ class Memory:
         if not self.needs_trim:
             return
         self.needs_trim = False
-        while sum(buffer.size for buffer in self._workspace.values()) > MAX_WORKSPACE_BYTES:
+        while _total_bytes(self._workspace.values()) > MAX_WORKSPACE_BYTES:
             largest = max(self._workspace, key=lambda key: self._workspace[key].size)
             self._on_release(self._workspace.pop(largest))
 
@@ -152,10 +150,7 @@ class Memory:
             return
         while self.returned:
             self._pool.append(self.returned.popleft())
-        while (
-            len(self._pool) > MAX_POOLED_BUFFERS
-            or sum(b.size for b in self._pool) > MAX_POOLED_BYTES
-        ):
+        while len(self._pool) > MAX_POOLED_BUFFERS or _total_bytes(self._pool) > MAX_POOLED_BYTES:
             self._on_release(self._pool.pop(0))
 
     def _rounded(self, size: int) -> int:

@@ -10,7 +10,7 @@ from vk_sdpa.files import cache_folder, write_atomically
 from vk_sdpa.planning.job import shader_digest
 
 MAX_FILE_BYTES = 64 << 20
-MAX_KNOWN_FILES = 4096
+MAX_KNOWN_FILES, MAX_KNOWN_BYTES = 4096, 32  # a verdict is that small, and every plan reads some
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 log = logging.getLogger("vk_sdpa")
@@ -20,7 +20,7 @@ class DiskCache:
     def __init__(self, identity: str) -> None:
         digest = hashlib.sha256(f"{identity} {shader_digest()}".encode()).hexdigest()
         self._folder = cache_folder() / digest[:16]
-        # It also serves a read-only folder.
+        # Small files stay in memory too, so that a verdict holds where the folder is read-only.
         self._known: Bounded[str, bytes] = Bounded(MAX_KNOWN_FILES)
 
     def read(self, name: str) -> bytes:
@@ -34,11 +34,6 @@ class DiskCache:
         digest, data = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
         return self._remember(name, data) if hashlib.sha256(data).digest() == digest else b""
 
-    def _remember(self, name: str, data: bytes) -> bytes:
-        if len(data) <= DIGEST_BYTES:
-            self._known[name] = data
-        return data
-
     def write(self, name: str, data: bytes) -> None:
         if len(data) > MAX_FILE_BYTES:
             data = b""
@@ -47,3 +42,8 @@ class DiskCache:
             write_atomically(self._folder / name, hashlib.sha256(data).digest() + data)
         except OSError as error:
             log.info("could not keep %s for the next run: %s", name, error)
+
+    def _remember(self, name: str, data: bytes) -> bytes:
+        if len(data) <= MAX_KNOWN_BYTES:
+            self._known[name] = data
+        return data
