@@ -1,4 +1,4 @@
-"""A shape to measure, as the command line spells it."""
+"""An attention call by its sizes and types, as the command line and the tuning file spell it."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from vk_sdpa.quantized import Quantized
 SYNTAX = "B,Hq/Hkv,LxS,D[/Dv][,causal][,f32|f16|bf16][,int8|f32kv|f16kv|bf16kv]"
 Q_DTYPES = {"f32": F32, "f16": F16, "bf16": BF16}
 KV_DTYPES = {"int8": I8, "f32kv": F32, "f16kv": F16, "bf16kv": BF16}
-_NUMBER = r"([1-9]\d{0,8})"
-_PATTERN = re.compile(r"{0},{0}(?:/{0})?,{0}x{0},{0}(?:/{0})?((?:,\w+)*)".format(_NUMBER))  # noqa: UP032
+_N = r"([1-9]\d{0,8})"
+_PATTERN = re.compile(rf"{_N},{_N}(?:/{_N})?,{_N}x{_N},{_N}(?:/{_N})?((?:,\w+)*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,45 +37,32 @@ class Case:
 
     @classmethod
     def parse(cls, text: str) -> Case:
-        match = _PATTERN.fullmatch(
-            "".join(text.lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
-        )
+        plain = "".join(text.lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
+        match = _PATTERN.fullmatch(plain)
         words = match[8].split(",")[1:] if match else []
         if not match or not set(words) <= {"causal", *Q_DTYPES, *KV_DTYPES}:
             raise ArgumentError(
                 f"{text!r} is not a shape. Write {SYNTAX}, as in 1,32/8,1x4096,128."
             )
-        batch, heads, kv_heads, queries, keys, dim, value_dim = (
-            int(n or 0) for n in match.groups()[:7]
-        )
         if any(len(set(words) & set(choices)) > 1 for choices in (Q_DTYPES, KV_DTYPES)):
             raise ArgumentError(f"{text!r} names two types for one array. Write {SYNTAX}.")
         dtype = next((Q_DTYPES[word] for word in words if word in Q_DTYPES), F16)
         kv_dtype = next((KV_DTYPES[word] for word in words if word in KV_DTYPES), dtype)
-        return cls(
-            batch,
-            heads,
-            kv_heads or heads,
-            queries,
-            keys,
-            dim,
-            value_dim or dim,
-            "causal" in words,
-            dtype,
-            kv_dtype,
-        )
+        batch, heads, kv_heads, queries, keys, dim, value_dim = map(int, match.groups("0")[:7])
+        sizes = batch, heads, kv_heads or heads, queries, keys, dim, value_dim or dim
+        return cls(*sizes, "causal" in words, dtype, kv_dtype)
 
     def __str__(self) -> str:
         dims = "/".join(dict.fromkeys(map(str, (self.head_dim, self.value_dim))))
         words = ["causal"] * self.causal
         words += [word for word, dtype in Q_DTYPES.items() if dtype == self.dtype != F16]
         words += [word for word, dtype in KV_DTYPES.items() if dtype == self.kv_dtype != self.dtype]
-        return ",".join(
-            [
-                f"{self.batch},{self.q_heads}/{self.kv_heads},{self.q_len}x{self.kv_len},{dims}",
-                *words,
-            ]
-        )
+        sizes = f"{self.batch},{self.q_heads}/{self.kv_heads},{self.q_len}x{self.kv_len},{dims}"
+        return ",".join([sizes, *words])
+
+    @property
+    def dtypes(self) -> tuple[DType, DType, DType]:
+        return self.dtype, self.kv_dtype, self.kv_dtype
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
@@ -112,8 +99,7 @@ class Case:
 
     def call(self) -> Call:
         """The checked call on dense device arrays, for planning without a device."""
-        dtypes = self.dtype, self.kv_dtype, self.kv_dtype
-        views = dict(zip("qkv", map(View.dense, dtypes, self.shapes), strict=True))
+        views = dict(zip("qkv", map(View.dense, self.dtypes, self.shapes), strict=True))
         if quantized := self.kv_dtype == I8:  # K's and V's scales lie side by side
             pairs = View.dense(F32, (self.batch, self.kv_heads, self.kv_len, 2))
             for offset, name in enumerate(("k_scale", "v_scale")):
@@ -132,8 +118,7 @@ class Case:
 
     def placeholders(self) -> list[Any]:
         """q, k and v that take no memory, for planning."""
-        dtypes = self.dtype, self.kv_dtype, self.kv_dtype
-        arrays = [_unbacked(shape, dtype) for shape, dtype in zip(self.shapes, dtypes, strict=True)]
+        arrays = map(_unbacked, self.shapes, self.dtypes)
         return [
             Quantized(a, np.ones((self.kv_len, 1), F32)) if a.dtype == I8 else a for a in arrays
         ]

@@ -1,1 +1,1 @@
-"""Shapes to measure, and how they are timed and checked. `bench`, `tune` and `check` share it."""
+"""Times and checks cases on a device, for the commands `bench`, `tune` and `check`."""

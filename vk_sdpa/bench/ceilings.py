@@ -35,10 +35,10 @@ class Ceilings(NamedTuple):
 
     def floor(self, case: Case, config: Config) -> tuple[float, str]:
         """The seconds that `config` would take at the ceiling that binds it, and which that is."""
-        rate, unit = (
-            (self.matrix, "matrix") if self.matrix and config.matrix_n else (self.f32, "f32")
-        )
-        return max((case.bytes / self.copy, "copy"), (case.flops / rate, unit))
+        arithmetic = case.flops / self.f32, "f32"
+        if self.matrix and config.matrix_n:
+            arithmetic = case.flops / self.matrix, "matrix"
+        return max((case.bytes / self.copy, "copy"), arithmetic)
 
 
 def measure_ceilings(device: Device) -> Ceilings:
@@ -47,19 +47,9 @@ def measure_ceilings(device: Device) -> Ceilings:
         device.queue.pipelines.get(kernel)
     warm_up(device)
     return Ceilings(
-        _copy_rate(device),
-        _arithmetic_rate(device, PLAIN, 2 * 16 * WORKGROUP),
-        max(
-            (
-                _arithmetic_rate(
-                    device,
-                    _matrix_kernel(device, shape),
-                    2 * shape.m * shape.n * shape.depth * SUBGROUPS,
-                )
-                for shape in shapes
-            ),
-            default=None,
-        ),
+        copy=_copy_rate(device),
+        f32=_arithmetic_rate(device, PLAIN, 2 * 16 * WORKGROUP),
+        matrix=max((_matrix_rate(device, shape) for shape in shapes), default=None),
     )
 
 
@@ -81,6 +71,11 @@ def _matrix_kernel(device: Device, shape: MatrixShape) -> Kernel:
     lanes = device.info.subgroup_size
     constants = {"WORKGROUP": SUBGROUPS * lanes, "SUBGROUP": lanes, **shape.constants}
     return Kernel.of(binary_of("ceiling", shape), constants)
+
+
+def _matrix_rate(device: Device, shape: MatrixShape) -> float:
+    flops_per_link = 2 * shape.m * shape.n * shape.depth * SUBGROUPS
+    return _arithmetic_rate(device, _matrix_kernel(device, shape), flops_per_link)
 
 
 def _copy_rate(device: Device) -> float:

@@ -17,6 +17,12 @@ def _decoder(
     return _cases(*(f"1,{heads},{each},{dim},causal" for dim in head_dims for each in lengths))
 
 
+def _latent(heads: int) -> list[Case]:
+    """Decoding absorbs the latent projections into q, which leaves one wide KV head."""
+    decode = _decoder(f"{heads}/1", "576/512", prompts=())
+    return decode + _decoder(f"{heads}/{heads}", "192/128", contexts=())
+
+
 SUITES: dict[str, list[Case]] = {
     "decode": _cases(
         "1,32/8,1x512,128",
@@ -77,20 +83,15 @@ MODELS: dict[str, list[Case]] = {
     "phi-4-mini": _decoder("24/8", 128),
     "smollm2-135m": _decoder("9/3", 64),
     "gpt-oss": _decoder("64/8", 64),
-    # Decoding absorbs the latent projections into q, which leaves one wide KV head.
-    "deepseek-v3": _decoder("128/1", "576/512", prompts=())
-    + _decoder("128/128", "192/128", contexts=()),
-    "deepseek-v2-lite": _decoder("16/1", "576/512", prompts=())
-    + _decoder("16/16", "192/128", contexts=()),
+    "deepseek-v3": _latent(128),
+    "deepseek-v2-lite": _latent(16),
     "whisper-tiny": _cases("1,6/6,1500x1500,64", "1,6/6,1x1500,64"),
     "vit-b": _cases("1,12/12,197x197,64", "8,12/12,197x197,64"),
-    "sd-1.5": _cases(
-        *(
-            f"2,8/8,{queries}x{keys},{dim}"
-            for queries, dim in ((4096, 40), (1024, 80), (256, 160))
-            for keys in (queries, 77)
-        )
-    ),
+    "sd-1.5": [
+        Case.parse(f"2,8/8,{queries}x{keys},{dim}")
+        for queries, dim in ((4096, 40), (1024, 80), (256, 160))
+        for keys in (queries, 77)
+    ],
     "flux.1": _cases("1,24/24,4608x4608,128"),
     "z-image": _cases("1,30/30,4224x4224,128"),
     "vae": _cases("1,1/1,16384x16384,512"),

@@ -51,17 +51,15 @@ def random_array(shape: Shape, dtype: DType, seed: int) -> NDArray[Any]:
 class Workload:
     def __init__(self, case: Case, device: Device, **options: Any) -> None:
         self.case, self.device, self.options = case, device, {"causal": case.causal, **options}
-        dtypes = case.dtype, case.kv_dtype, case.kv_dtype
-        self.host = [
-            random_array(*each) for each in zip(case.shapes, dtypes, range(3), strict=True)
-        ]
+        seeds = range(3)
+        self.host = list(map(random_array, case.shapes, case.dtypes, seeds))
         self.inputs: dict[str, Any] = dict(zip("qkv", map(device.array, self.host), strict=True))
         self.out = device.empty((*case.shapes[0][:3], case.value_dim), case.dtype)
         if case.kv_dtype == I8:  # as a KVCache stores it
             shape = case.batch, case.kv_heads, case.kv_len, 2
-            scales = device.array(
-                (2 + random_array(shape, F32, 3) / 8).reshape(*shape[:2], -1) / 64
-            ).reshape(shape)
+            values = (2 + random_array(shape, F32, seed=3) / 8) / 64
+            # Uploaded flat, so that each pair is not padded to a whole vector.
+            scales = device.array(values.reshape(*shape[:2], -1)).reshape(shape)
             for i, name in enumerate("kv"):
                 self.inputs[name] = Quantized(self.inputs[name], scales[..., i : i + 1])
 
@@ -110,12 +108,7 @@ class Workload:
             ]
         answers = []
         for heads, kv_heads in parts:
-            k, v = (
-                Quantized(x.values[kv_heads], x.scale[kv_heads])
-                if isinstance(x, Quantized)
-                else x[kv_heads]
-                for x in (self.inputs["k"], self.inputs["v"])
-            )
+            k, v = (_picked(self.inputs[name], kv_heads) for name in "kv")
             expected = reference.attention(self.host[0][heads], k, v, rows=rows, **self.options)
             answers.append((heads, rows, expected))
         return answers
@@ -150,7 +143,14 @@ class Workload:
         request.run()  # makes any result that is not `out`
         call = request.plan().commands, request.arrays, request.kv_len
         once = sum(queue.timer(*call, 1, by_stage=False)())
-        return queue.timer(*call, min(max(int(SAMPLE_SECONDS / once), 1), MAX_REPEATS), by_stage)
+        repeats = min(max(int(SAMPLE_SECONDS / once), 1), MAX_REPEATS)
+        return queue.timer(*call, repeats, by_stage)
+
+
+def _picked(array: Any, index: Any) -> Any:
+    if isinstance(array, Quantized):
+        return Quantized(array.values[index], array.scale[index])
+    return array[index]
 
 
 class Timing(NamedTuple):

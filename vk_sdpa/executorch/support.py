@@ -12,6 +12,7 @@ from vk_sdpa.planning.problem import MAX_HEAD_DIM
 
 # The blob's format has no code for bfloat16.
 _FLOAT_TYPES = (torch.float32, torch.float16)
+_MASK_TYPES = (*_FLOAT_TYPES, torch.bool)
 
 
 def reason_to_decline(call: NodeCall) -> str | None:
@@ -21,10 +22,7 @@ def reason_to_decline(call: NodeCall) -> str | None:
     q, k, v = (args[key].meta["val"] for key in ("q", "k", "v"))
     if q.dtype not in _FLOAT_TYPES:
         return f"its type is {q.dtype}, and the delegate takes float32 and float16"
-    if args["mask"] and (dtype := args["mask"].meta["val"].dtype) not in (
-        *_FLOAT_TYPES,
-        torch.bool,
-    ):
+    if args["mask"] and (dtype := args["mask"].meta["val"].dtype) not in _MASK_TYPES:
         return f"its mask is {dtype}"
     if any(isinstance(args[key], Node) for key in ("scale", "dropout", "causal")):
         return "its scale, dropout or is_causal is computed at run time"

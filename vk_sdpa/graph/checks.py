@@ -1,14 +1,11 @@
 """Decides, before any memory is taken, whether a graph can run."""
 
-import ml_dtypes
-import numpy as np
-
 from vk_sdpa.errors import ProgramError
 from vk_sdpa.graph.model import Graph, Symbol, Tensor, Value
 from vk_sdpa.graph.reading import damaged
 from vk_sdpa.graph.schedule import Attention, Schedule, operands
+from vk_sdpa.planning.view import BOOL, FLOATS
 
-_FLOAT_TYPES = tuple(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)))
 _MAX_OPS_NAMED = 24
 
 
@@ -42,11 +39,11 @@ def _check_ops(schedule: Schedule) -> None:
 def _check_tensors(step: Attention) -> None:
     name, q, k, v = step.op.torch_name, step.q, step.k, step.v
     for tensor in (q, k, v, *((step.update.k, step.update.v) if step.update else ())):
-        if tensor.dtype not in _FLOAT_TYPES:
+        if tensor.dtype not in FLOATS:
             raise ProgramError(
                 f"{name} takes a {tensor}. Export it in float32, float16 or bfloat16."
             )
-    if (mask := step.mask) and not (mask.shape and mask.dtype in (*_FLOAT_TYPES, np.dtype(bool))):
+    if (mask := step.mask) and not (mask.shape and mask.dtype in (*FLOATS, BOOL)):
         raise damaged(f"{name} has the mask {mask}")
     if v.shape[-1] != step.result.shape[-1] or q.dtype != step.result.dtype:
         raise damaged(f"{name} maps q {q} and v {v} to {step.result}")
@@ -70,13 +67,14 @@ def _check_data_flow(graph: Graph, schedule: Schedule) -> None:
     known = set(graph.inputs)
     for step in schedule.steps:
         for value in operands(step):
-            is_variable = isinstance(value, Symbol) or (
-                isinstance(value, Tensor) and not value.read
-            )
-            if is_variable and value not in known:
+            if _is_variable(value) and value not in known:
                 raise damaged(f"{step.op.torch_name} reads a {value} that nothing has written")
         known.add(step.result)
 
     attended = {step.result for step in schedule.attentions}
     if len(attended.intersection(graph.outputs)) != len(graph.outputs):
         raise ProgramError("each output of the program must be the result of its own attention op")
+
+
+def _is_variable(value: Value) -> bool:
+    return isinstance(value, Symbol) or (isinstance(value, Tensor) and not value.read)
