@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -192,6 +193,21 @@ def test_bench_fails_on_a_wrong_result_of_a_trusted_kernel(driver, monkeypatch):
     (row,) = json.loads(result.stdout)["results"]
     assert (result.exit_code, row["verdict"]) == (1, "WRONG")
     assert row["error"] > 2e-3
+
+
+def test_a_workload_that_is_checked_in_part_picks_the_options_of_that_part(device, monkeypatch):
+    monkeypatch.setattr("vk_sdpa.bench.workload.CHECKED_WHOLE_FLOPS", 0)
+    workload = Workload(
+        Case.parse("2,4/2,3x100,16"),
+        device,
+        mask=np.random.default_rng(0).random((2, 4, 1, 100)) < 0.7,
+        sinks=[1, 2, 3, 4],
+        alibi_slopes=[0.01, 0.02, 0.03, 0.04],
+        kv_lengths=[30, 90],
+        return_lse=True,
+    )
+
+    assert workload.error() < workload.bound
 
 
 def test_samples_take_turns_and_give_a_median():

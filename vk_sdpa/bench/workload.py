@@ -99,7 +99,7 @@ class Workload:
         """A small case whole; of a large one, a spread of rows of the first and last KV head."""
         case, group = self.case, self.case.q_heads // self.case.kv_heads
         rows: Any = slice(None)
-        parts: list[tuple[Any, Any]] = [(np.s_[:], np.s_[:])]
+        parts: list[tuple[Any, Any]] = [(np.s_[:, :], np.s_[:, :])]
         if replace(case, causal=False).flops > CHECKED_WHOLE_FLOPS:
             rows = np.unique(np.linspace(0, case.q_len - 1, CHECKED_ROWS).astype(int))
             parts = [
@@ -109,9 +109,21 @@ class Workload:
         answers = []
         for heads, kv_heads in parts:
             k, v = (_picked(self.inputs[name], kv_heads) for name in "kv")
-            expected = reference.attention(self.host[0][heads], k, v, rows=rows, **self.options)
+            options = self._options_of(*heads)
+            expected = reference.attention(self.host[0][heads], k, v, rows=rows, **options)
             answers.append((heads, rows, expected))
         return answers
+
+    def _options_of(self, entries: Any, heads: slice) -> dict[str, Any]:
+        """The options that give the output of just these batch entries and query heads."""
+        case, options = self.case, {**self.options, "return_lse": False}
+        for name, index in (("sinks", heads), ("alibi_slopes", heads), ("kv_lengths", entries)):
+            if options.get(name) is not None:
+                options[name] = np.atleast_1d(options[name])[index]
+        if options.get("mask") is not None:
+            scores = case.batch, case.q_heads, case.q_len, case.kv_len
+            options["mask"] = np.broadcast_to(options["mask"], scores)[entries, heads]
+        return options
 
     @property
     def bound(self) -> float:
