@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vk_sdpa import reference
-from vk_sdpa.bench.cases import Case
 from vk_sdpa.calls import Request
+from vk_sdpa.cases import Case
 from vk_sdpa.device.device import Device
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS
 from vk_sdpa.errors import LimitError, UnsupportedConfig
@@ -51,17 +51,15 @@ def random_array(shape: Shape, dtype: DType, seed: int) -> NDArray[Any]:
 class Workload:
     def __init__(self, case: Case, device: Device, **options: Any) -> None:
         self.case, self.device, self.options = case, device, {"causal": case.causal, **options}
-        dtypes = case.dtype, case.kv_dtype, case.kv_dtype
-        self.host = [
-            random_array(*each) for each in zip(case.shapes, dtypes, range(3), strict=True)
-        ]
+        seeds = range(3)
+        self.host = list(map(random_array, case.shapes, case.dtypes, seeds))
         self.inputs: dict[str, Any] = dict(zip("qkv", map(device.array, self.host), strict=True))
         self.out = device.empty((*case.shapes[0][:3], case.value_dim), case.dtype)
         if case.kv_dtype == I8:  # as a KVCache stores it
             shape = case.batch, case.kv_heads, case.kv_len, 2
-            scales = device.array(
-                (2 + random_array(shape, F32, 3) / 8).reshape(*shape[:2], -1) / 64
-            ).reshape(shape)
+            values = (2 + random_array(shape, F32, seed=3) / 8) / 64
+            # Uploaded flat, so that each pair is not padded to a whole vector.
+            scales = device.array(values.reshape(*shape[:2], -1)).reshape(shape)
             for i, name in enumerate("kv"):
                 self.inputs[name] = Quantized(self.inputs[name], scales[..., i : i + 1])
 
@@ -101,7 +99,7 @@ class Workload:
         """A small case whole; of a large one, a spread of rows of the first and last KV head."""
         case, group = self.case, self.case.q_heads // self.case.kv_heads
         rows: Any = slice(None)
-        parts: list[tuple[Any, Any]] = [(np.s_[:], np.s_[:])]
+        parts: list[tuple[Any, Any]] = [(np.s_[:, :], np.s_[:, :])]
         if replace(case, causal=False).flops > CHECKED_WHOLE_FLOPS:
             rows = np.unique(np.linspace(0, case.q_len - 1, CHECKED_ROWS).astype(int))
             parts = [
@@ -110,15 +108,22 @@ class Workload:
             ]
         answers = []
         for heads, kv_heads in parts:
-            k, v = (
-                Quantized(x.values[kv_heads], x.scale[kv_heads])
-                if isinstance(x, Quantized)
-                else x[kv_heads]
-                for x in (self.inputs["k"], self.inputs["v"])
-            )
-            expected = reference.attention(self.host[0][heads], k, v, rows=rows, **self.options)
+            k, v = (_picked(self.inputs[name], kv_heads) for name in "kv")
+            options = self._options_of(*heads)
+            expected = reference.attention(self.host[0][heads], k, v, rows=rows, **options)
             answers.append((heads, rows, expected))
         return answers
+
+    def _options_of(self, entries: Any, heads: slice) -> dict[str, Any]:
+        """The options that give the output of just these batch entries and query heads."""
+        case, options = self.case, {**self.options, "return_lse": False}
+        for name, index in (("sinks", heads), ("alibi_slopes", heads), ("kv_lengths", entries)):
+            if options.get(name) is not None:
+                options[name] = np.atleast_1d(options[name])[index]
+        if options.get("mask") is not None:
+            scores = case.batch, case.q_heads, case.q_len, case.kv_len
+            options["mask"] = np.broadcast_to(options["mask"], scores)[entries, heads]
+        return options
 
     @property
     def bound(self) -> float:
@@ -150,7 +155,14 @@ class Workload:
         request.run()  # makes any result that is not `out`
         call = request.plan().commands, request.arrays, request.kv_len
         once = sum(queue.timer(*call, 1, by_stage=False)())
-        return queue.timer(*call, min(max(int(SAMPLE_SECONDS / once), 1), MAX_REPEATS), by_stage)
+        repeats = min(max(int(SAMPLE_SECONDS / once), 1), MAX_REPEATS)
+        return queue.timer(*call, repeats, by_stage)
+
+
+def _picked(array: Any, index: Any) -> Any:
+    if isinstance(array, Quantized):
+        return Quantized(array.values[index], array.scale[index])
+    return array[index]
 
 
 class Timing(NamedTuple):
