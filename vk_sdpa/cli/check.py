@@ -48,12 +48,19 @@ def check(
         for name, value in _system(chosen).items():
             print(f"{name:26} {value}")
         print()
-        print_rows(rows, as_json=False)
+        print_rows([_line(*each) for each in enumerate(rows, 1)], as_json=False)
         print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
     if counts["FAILED"]:
         raise DeviceError(f"{counts['FAILED']} of {len(rows)} checks failed. Please report this.")
     if not counts["ok"]:
         raise ArgumentError(f"nothing was checked: {chosen.info.name} can run no such config.")
+
+
+def _line(number: int, row: dict[str, Any]) -> dict[str, Any]:
+    """The short columns come first, to stay together on a narrow terminal."""
+    names = "shape", "verdict", "error", "config", "note"
+    route = row["config"].partition(",")[0]
+    return {"#": number, "route": route, **{name: row[name] for name in names}}
 
 
 def _system(device: Device) -> dict[str, Any]:

@@ -2,22 +2,23 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
 from rich.text import Text
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 DeviceOption = Annotated[str | None, typer.Option(help="An index or part of a name.")]
 TARGETS_HELP = "Shapes such as 1,32/8,1x4096,128, names of suites or models, or .pte files."
 
-UNWRAPPED = 1000  # columns, when the output is a pipe or a file
+GAP = "   "  # between columns
+
+Column = list[str]  # a heading and its cells, padded to one width
 
 
 class Bar:
@@ -61,21 +62,46 @@ def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool, title: str | No
     if as_json:
         print_json(list(rows))
         return
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    numeric = {name for row in rows for name, value in row.items() if type(value) in (int, float)}
-    columns = (
-        Column(
-            name.replace("_", " "), justify="right" if name in numeric else "left", overflow="fold"
-        )
-        for name in names
-    )
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for row in rows:
-        table.add_row(*(Text(_cell(row.get(name))) for name in names))
-    console = Console() if Console().is_terminal else Console(width=UNWRAPPED)
+    console = Console()
+    width = console.width if console.is_terminal else sys.maxsize
+    rule = "-" if console.options.ascii_only else "─"
+
+    def show(line: str, style: str = "") -> None:
+        # Only the terminal breaks a long line, so a config can still be copied whole.
+        console.print(Text(line.rstrip(), style), soft_wrap=True)
+
     if title:
-        console.print(Text(title, "bold"))
-    console.print(table)
+        show(title, "bold")
+    names = dict.fromkeys(name for row in rows for name in row)
+    for number, part in enumerate(_parts([_column(name, rows) for name in names], width)):
+        heading, *lines = zip(*part, strict=True)
+        if number:
+            lines = [cells for cells in lines if any(map(str.strip, cells[1:]))]
+            if not lines:
+                continue
+            show("")
+        show(GAP.join(heading), "bold")
+        show(rule * min(len(GAP.join(heading)), width))
+        for cells in lines:
+            show(GAP.join(cells))
+
+
+def _column(name: str, rows: Sequence[Mapping[str, Any]]) -> Column:
+    values = [row.get(name) for row in rows]
+    cells = [name.replace("_", " "), *map(_cell, values)]
+    pad = str.rjust if any(type(value) in (int, float) for value in values) else str.ljust
+    width = max(map(len, cells))
+    return [pad(cell, width) for cell in cells]
+
+
+def _parts(columns: list[Column], width: int) -> list[list[Column]]:
+    """Cuts a table that is too wide between its columns. The first one leads every part."""
+    parts = [columns[:2]] if columns else []
+    for column in columns[2:]:
+        if len(GAP.join(each[0] for each in (*parts[-1], column))) > width:
+            parts.append([columns[0]])
+        parts[-1].append(column)
+    return parts
 
 
 def _cell(value: Any) -> str:
