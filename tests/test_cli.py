@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 from rich.console import Console
@@ -19,7 +20,7 @@ from vk_sdpa.bench.suites import EXECUTORCH, MODELS, SUITES
 from vk_sdpa.bench.targets import SOFTWARE_FLOPS, cases_of, shrunk
 from vk_sdpa.bench.trials import trials_of
 from vk_sdpa.bench.workload import Workload, interleaved
-from vk_sdpa.cli import app
+from vk_sdpa.cli import app, main
 from vk_sdpa.cli.output import print_rows
 from vk_sdpa.planning.described import DESCRIBED
 from vk_sdpa.planning.vendors import architecture_of
@@ -35,6 +36,20 @@ def output_of(*arguments):
     result = invoke(*arguments)
     assert result.exit_code == 0, repr(result.exception)
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+
+@pytest.fixture
+def complaint(monkeypatch, tmp_path):
+    """Runs vk-sdpa in a folder of its own, and returns the message that it exits with."""
+    monkeypatch.chdir(tmp_path)
+
+    def complaint(*arguments):
+        monkeypatch.setattr(sys, "argv", ["vk-sdpa", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code
+
+    return complaint
 
 
 def without_a_driver(*arguments):
@@ -86,6 +101,19 @@ def test_a_file_gets_one_line_for_each_row_in_its_own_encoding(monkeypatch):
 
     file.seek(0)
     assert file.read().splitlines()[1:] == ["-" * 208, "x" * 200 + "   1"]
+
+
+def test_the_version_needs_no_driver():
+    assert without_a_driver("--version").stdout.startswith(f"vk-sdpa {version('vk-sdpa')}, shaders")
+
+
+def test_help_has_its_short_option():
+    assert output_of("bench", "-h") == output_of("bench", "--help")
+
+
+@pytest.mark.parametrize("command", ["inspect", "bench", "tune"])
+def test_a_missing_file_is_named_plainly(complaint, command):
+    assert complaint(command, "gone.pte") == "vk-sdpa: gone.pte: No such file or directory"
 
 
 def test_devices_marks_the_one_that_calls_use(device):

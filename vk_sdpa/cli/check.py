@@ -56,6 +56,10 @@ def check(
         raise ArgumentError(f"nothing was checked: {chosen.info.name} can run no such config.")
 
 
+def build() -> str:
+    return f"{version('vk-sdpa')}, shaders {shader_digest()[:12]}"
+
+
 def _line(number: int, row: dict[str, Any]) -> dict[str, Any]:
     """The short columns come first, to stay together on a narrow terminal."""
     names = "shape", "verdict", "error", "config", "note"
@@ -66,7 +70,7 @@ def _line(number: int, row: dict[str, Any]) -> dict[str, Any]:
 def _system(device: Device) -> dict[str, Any]:
     info = device.info
     return {
-        "vk_sdpa": f"{version('vk-sdpa')}, shaders {shader_digest()[:12]}",
+        "vk_sdpa": build(),
         "python": f"{platform.python_version()}, numpy {version('numpy')}",
         "platform": platform.platform(),
         **{name: os.environ[name] for name in SETTINGS if name in os.environ},
