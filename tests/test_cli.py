@@ -1,4 +1,4 @@
-"""vk-sdpa devices, explain, bench and check."""
+"""vk-sdpa devices, explain, bench and check, and the mistakes that any command meets."""
 
 import io
 import json
@@ -8,12 +8,14 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
+import numpy as np
 import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
 import vk_sdpa
-from tests.graph.cases import PROGRAMS
+from tests.graph.cases import PROGRAMS, generation, step_inputs
+from tests.helpers import assert_close
 from vk_sdpa.bench.candidates import ROUTES
 from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.suites import EXECUTORCH, MODELS, SUITES
@@ -26,6 +28,7 @@ from vk_sdpa.planning.described import DESCRIBED
 from vk_sdpa.planning.vendors import architecture_of
 
 DECODE, TINY = "1,4/2,1x100,16", "1,1,1x8,8"
+RUN = "run", PROGRAMS / "format_v1.pte", "--inputs", "in.npz", "--output"
 
 
 def invoke(*arguments):
@@ -114,6 +117,30 @@ def test_help_has_its_short_option():
 @pytest.mark.parametrize("command", ["inspect", "bench", "tune"])
 def test_a_missing_file_is_named_plainly(complaint, command):
     assert complaint(command, "gone.pte") == "vk-sdpa: gone.pte: No such file or directory"
+
+
+def test_run_takes_named_arrays_after_the_unnamed_ones(complaint):
+    (q, k, v, position), expected = next(generation())
+    np.savez("in.npz", q, k, v=v, position=position)
+
+    assert complaint(*RUN, "out.npz") == 0
+    assert_close(np.load("out.npz")["out0"], expected, np.float32)
+
+
+def test_run_says_in_which_order_it_took_inputs_that_do_not_fit(complaint):
+    q, k, v, position = step_inputs(1, 0)
+    np.savez("in.npz", k=k, position=position, q=q, v=v)
+
+    assert complaint(*RUN, "out.npz").endswith("in order: k, position, q, v.")
+
+
+@pytest.mark.parametrize(("path", "named"), [(".", "is a folder"), ("new/out.npz", "folder new")])
+def test_run_checks_its_output_path_before_it_runs(complaint, device, path, named):
+    np.savez("in.npz", *step_inputs(1, 0))
+    submits = device.stats["submits"]
+
+    assert named in complaint(*RUN, path)
+    assert device.stats["submits"] == submits
 
 
 def test_devices_marks_the_one_that_calls_use(device):

@@ -18,6 +18,7 @@ from vk_sdpa.graph import load
 from vk_sdpa.graph.model import Array
 
 _STEP_INPUT = re.compile(r"s(\d{1,9})_in(\d{1,9})")
+_UNNAMED = re.compile(r"arr_\d+")
 
 
 def run(
@@ -30,14 +31,13 @@ def run(
 ) -> None:
     """Run an attention-only ExecuTorch program.
 
-    For one run, save the inputs in the method's order: np.savez("in.npz", q, k, v, position).
+    For one run, save the inputs in the method's order: np.savez("in.npz", q, k, v, [0]).
     The outputs are named out0, out1, ...
 
     For several steps on the same KV caches, name the inputs s0_in0, s0_in1, ..., s1_in0, ...
     The outputs are named s0_out0, s1_out0, ...
     """
-    if output.exists() and any(output.samefile(path) for path in (program, inputs)):
-        raise ArgumentError(f"--output {output} would overwrite an input. Choose another path.")
+    _require_writable(output, program, inputs)
     steps = _read_steps(inputs)
     chosen = find_device(device)
     loaded = load(program, method=method, device=chosen)
@@ -47,9 +47,10 @@ def run(
     for number, (prefix, arrays) in enumerate(steps.items()):
         start = time.perf_counter()
         try:
-            outputs = loaded.run(*arrays)
+            outputs = loaded.run(*arrays.values())
         except Error as error:
-            raise type(error)(f"step {number}: {error}") from error
+            order = f"The inputs from {inputs}, in order: {', '.join(arrays) or 'none'}."
+            raise type(error)(f"step {number}: {error}\n{order}") from error
         milliseconds = round(1e3 * (time.perf_counter() - start), 3)
         for index, array in enumerate(outputs):
             name = f"{prefix}out{index}"
@@ -64,18 +65,30 @@ def run(
     print_rows(rows, as_json, title=str(output))
 
 
-def _read_steps(path: Path) -> dict[str, list[Array]]:
-    """Each step's inputs, under the prefix that its outputs get."""
+def _require_writable(output: Path, *sources: Path) -> None:
+    """Names a wrong path before the steps are run, and their results lost."""
+    if output.is_dir():
+        raise ArgumentError(f"--output {output} is a folder. Name a file, such as out.npz.")
+    if not output.parent.is_dir():
+        raise ArgumentError(f"--output {output} needs the folder {output.parent}. Make it first.")
+    if output.exists() and any(map(output.samefile, sources)):
+        raise ArgumentError(f"--output {output} would overwrite an input. Choose another path.")
+
+
+def _read_steps(path: Path) -> dict[str, dict[str, Array]]:
+    """Each step's inputs in order, under the prefix that its outputs get."""
     arrays = _read_npz(path)
     numbered = {
-        (int(match[1]), int(match[2])): array
-        for name, array in arrays.items()
+        (int(match[1]), int(match[2])): name
+        for name in arrays
         if (match := _STEP_INPUT.fullmatch(name))
     }
     if not numbered:
-        return {"": list(arrays.values())}
+        # savez(file, q, k=k, v=v) stores q last, and q, k and v often have one shape.
+        names = sorted(arrays, key=lambda name: not _UNNAMED.fullmatch(name))
+        return {"": {name: arrays[name] for name in names}}
 
-    steps: list[list[Array]] = []
+    steps: list[list[str]] = []
     for step, index in sorted(numbered):
         if step >= len(steps):
             steps.append([])
@@ -86,7 +99,9 @@ def _read_steps(path: Path) -> dict[str, list[Array]]:
                 "Number steps and inputs from 0, without gaps."
             )
         steps[-1].append(numbered[step, index])
-    return {f"s{number}_": step for number, step in enumerate(steps)}
+    return {
+        f"s{number}_": {name: arrays[name] for name in step} for number, step in enumerate(steps)
+    }
 
 
 def _read_npz(path: Path) -> dict[str, Array]:
