@@ -169,6 +169,8 @@ def test_shapes_are_read_as_people_type_them(typed, meant):
         (["explain", "1,4,8x8,8,f32,f16"], "two types"),
         (["explain", "999999999,64,1x4096,128"], "GiB"),
         (["explain", "1,4/3,8x8,8"], "not a multiple"),
+        (["explain", "Llama-3.2-1B"], "1,32/8,1x512,64,causal"),
+        (["explain", "model.pte"], "vk-sdpa inspect model.pte"),
         (["explain", DECODE, "--config", "fast"], "names no kernel"),
         (["explain", DECODE, "--device", "voodoo"], "adreno-740"),
         (["explain", DECODE, "--device", "floor", "--config", "matrix"], "no cooperative"),
@@ -267,6 +269,17 @@ def test_bench_by_default_compares_the_decode_variants(monkeypatch):
     for variant in "base", "tile2", "non_gqa":
         assert f"decode:{variant}," in table
     assert table.count("* ") == 2  # the title, and the automatic choice
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shrinks"),
+    [(["vit-b"], True), (["vit-b", "--full-size"], False), (["1,1,99x99,8"], False)],
+)
+def test_bench_says_when_it_shrinks_shapes(on_gpu, arguments, shrinks):
+    result = invoke("bench", *arguments, "--config", "decode")  # refused, so nothing is timed
+
+    assert isinstance(result.exception, vk_sdpa.UnsupportedConfig)
+    assert ("shrunk" in result.stderr) == (shrinks and not on_gpu)
 
 
 def test_the_no_matrix_suite_switches_matrices_off(monkeypatch):

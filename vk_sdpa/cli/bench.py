@@ -60,13 +60,16 @@ def bench(
     forced = [None if text == "auto" else Config.parse(text) for text in config or []]
     chosen = find_device(device)
     software = chosen.info.kind == "software"
+    shrink = software and not full_size
     items = [
         item
-        for item in _items(targets or [], chosen, forced, shrink=software and not full_size)
+        for item in _items(targets or [], chosen, forced, shrink)
         if item.case.q_len == 1 or not decode_only
     ]
     if not items:
         raise ArgumentError("--decode-only leaves nothing: none of these shapes has one query.")
+    if shrink and not (targets and all(map(is_shape, targets))):
+        typer.echo("Shapes are shrunk for a software driver; --full-size keeps them.", err=True)
     _require_legal(items)
 
     rows: list[dict[str, Any]] = []

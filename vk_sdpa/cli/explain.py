@@ -7,6 +7,7 @@ import typer
 
 from vk_sdpa import tuning, verify
 from vk_sdpa.bench.cases import Case
+from vk_sdpa.bench.suites import MODELS, SUITES
 from vk_sdpa.calls import find_device
 from vk_sdpa.cli.output import JsonOption, print_json
 from vk_sdpa.errors import ArgumentError, DeviceError
@@ -33,7 +34,7 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Show which kernel a shape gets, and why. Runs nothing."""
-    case = Case.parse(shape)
+    case = _one_case(shape)
     case.require_within(MAX_BYTES)
     call, forced = case.call(), None if config is None else Config.parse(config)
     if info := DESCRIBED.get((device or "").lower()):
@@ -45,6 +46,18 @@ def explain(
         print_json(_document(plan))
     else:
         print(plan)
+
+
+def _one_case(text: str) -> Case:
+    """The other targets of bench and tune stand for many shapes."""
+    if cases := (SUITES | MODELS).get(text.lower()):
+        shapes = "".join(f"\n  {case}" for case in cases)
+        raise ArgumentError(f"explain takes one shape. Give one of those of {text}:{shapes}")
+    if text.endswith(".pte"):
+        raise ArgumentError(
+            f"explain takes one shape. `vk-sdpa inspect {text}` shows those of a program."
+        )
+    return Case.parse(text)
 
 
 def _on_present_device(call: Call, selector: str | None, forced: Config | None) -> Plan:
