@@ -141,12 +141,18 @@ def _check_extras(
     views: Mapping[str, View], scores_shape: Shape, batch_shape: Shape, heads: int
 ) -> None:
     if mask := views.get("mask"):
+        if mask.dtype.kind in "iu":  # as floats, a tokenizer's ones and zeros would hide nothing
+            raise ArgumentTypeError(
+                f"the mask is {mask.dtype.name}, and must be bool or a float to add to the scores. "
+                "If 1 marks the keys to see, pass mask != 0."
+            )
         dtype_named(mask.dtype, "the mask", (BOOL, *FLOATS))
         sizes = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
         if len(mask.shape) > len(scores_shape) or any(own not in (1, size) for own, size in sizes):
             raise ArgumentError(
                 f"the mask has the shape {mask.shape}, which does not broadcast to the scores' "
-                f"{scores_shape}. A padding mask [B, S] is passed as mask[:, None, None, :]."
+                f"{scores_shape}. Pass a padding mask [B, S] as mask[:, None, None, :], and one of "
+                "[B, L, S] as mask[:, None]."
             )
     for name, public, shape, unit in (
         ("sinks", "sinks", (heads,), "query head"),
@@ -179,7 +185,7 @@ def _visibility(causal: Any, window: Any) -> tuple[int, int, bool]:
     ):
         raise ArgumentError(
             f"window is {window!r}. Give a number of keys from 1 up, or (left, right), where each "
-            "is a count from 0 up or None."
+            "is a count from 0 up, or None for no bound."
         )
     left, right = (UNBOUNDED if side is None else min(int(side), UNBOUNDED) for side in sides)
     return left, 0 if causal else right, bool(causal != "top_left")
