@@ -8,6 +8,7 @@ exported by the usual recipe. Exits with status 1 unless the greedy tokens equal
 
 import argparse
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -44,8 +45,6 @@ class Decoder(torch.nn.Module):
     def __init__(self, pretrained: LlamaForCausalLM) -> None:
         super().__init__()
         config = pretrained.config
-        if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-            sys.exit("This example takes models of Llama's architecture with unscaled RoPE.")
         args = ModelArgs(
             dim=config.hidden_size,
             hidden_dim=config.intermediate_size,
@@ -89,7 +88,11 @@ def export(pretrained: LlamaForCausalLM, path: Path) -> None:
     )
     partitioners = [vk_sdpa.executorch.VkSdpaPartitioner(), XnnpackPartitioner()]
     edge = to_edge_transform_and_lower(exported, partitioner=partitioners)
-    edge.to_executorch().save(str(path))
+    # A later run reuses the file, so an interrupted one must not leave half of it.
+    unfinished = path.with_name(f"{path.name}.part")
+    with unfinished.open("wb") as file:
+        edge.to_executorch().write_to_file(file)
+    unfinished.replace(path)
 
 
 def generate(method: Method, prompt: list[int], count: int) -> list[int]:
@@ -114,31 +117,47 @@ def main() -> None:
     pretrained = AutoModelForCausalLM.from_pretrained(
         options.model, dtype=torch.float32, attn_implementation="eager"
     )
+    config = pretrained.config
+    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
+        parser.error("--model must have Llama's architecture, with unscaled RoPE")
+    if not tokenizer.chat_template:
+        parser.error(f"{options.model} has no chat template; give --model a chat model")
     chat = [{"role": "user", "content": options.prompt}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     if not 0 < options.tokens < CONTEXT - len(prompt):
-        parser.error(f"--tokens must be 1 to {CONTEXT - len(prompt) - 1} after this prompt")
+        parser.error(
+            f"the prompt's {len(prompt)} tokens and --tokens {options.tokens} must add up to under "
+            f"{CONTEXT}, and --tokens must be positive"
+        )
 
-    if not path.exists():
+    # A missing driver or compiler shows now, and not after the export.
+    device = vk_sdpa.default_device()
+    vk_sdpa.executorch.register()
+    if path.exists():
+        print(f"Reusing {path}. If it is damaged or of another model, delete it.", flush=True)
+    else:
         print(f"Exporting to {path}, which takes a few minutes.", flush=True)
         path.parent.mkdir(parents=True, exist_ok=True)
-        export(pretrained, path)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # the exporter's own
+            export(pretrained, path)
 
     eager = pretrained.generate(
         torch.tensor([prompt]), max_new_tokens=options.tokens, do_sample=False
     )
     expected = eager[0, len(prompt) :].tolist()
 
-    vk_sdpa.executorch.register()
     method = Runtime.get().load_program(path).load_method("forward")
     tokens = generate(method, prompt, len(expected))
 
     print(tokenizer.decode(tokens, skip_special_tokens=True))
-    print(f"Device counters: {dict(vk_sdpa.default_device().stats)}")
+    print(f"Device counters: {dict(device.stats)}")
     if tokens != expected:
         sys.exit(f"These tokens differ from eager's: {tokenizer.decode(expected)!r}")
     print(f"All {len(tokens)} tokens equal eager's.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (vk_sdpa.Error, OSError) as error:
+        sys.exit(f"error: {error}")

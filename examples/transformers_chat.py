@@ -9,6 +9,8 @@ only the tokens that are new.
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from inspect import signature
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
@@ -19,7 +21,11 @@ from vk_sdpa.transformers import VulkanCache, register
 
 def typed_messages() -> Iterator[str]:
     print("Type a message, or press Ctrl-D to leave.")
-    yield from filter(None, map(str.strip, sys.stdin))
+    with suppress(EOFError):
+        while True:
+            if message := input("> ").strip():
+                yield message
+    print()
 
 
 def main() -> None:
@@ -28,13 +34,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-new-tokens", type=int, default=200)
     options = parser.parse_args()
+    if options.max_new_tokens < 1:
+        parser.error("--max-new-tokens must be positive")
 
     register()
+    device = vk_sdpa.default_device()  # a missing driver shows before any download
     tokenizer = AutoTokenizer.from_pretrained(options.model)
+    if not tokenizer.chat_template:
+        parser.error(f"{options.model} has no chat template; give --model a chat model")
     model = AutoModelForCausalLM.from_pretrained(
         options.model, attn_implementation="vulkan", dtype=torch.float32
     )
     cache, cached_tokens = VulkanCache(model.config), []
+    # Older versions of transformers have another name for it.
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     chat = []
     for message in options.messages or typed_messages():
         chat.append({"role": "user", "content": message})
@@ -47,7 +60,7 @@ def main() -> None:
             cache.reset()
         (tokens,) = model.generate(
             **inputs,
-            cache=cache,
+            **{keyword: cache},
             max_new_tokens=options.max_new_tokens,
             streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         )
@@ -55,9 +68,13 @@ def main() -> None:
         reply = tokenizer.decode(tokens[len(prompt) :], skip_special_tokens=True)
         chat.append({"role": "assistant", "content": reply})
 
-    device = vk_sdpa.default_device()
     print(f"[{device.info.name}: {device.stats['submits']:,} submits]", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (vk_sdpa.Error, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
