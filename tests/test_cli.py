@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import subprocess
 import sys
 from functools import partial
@@ -16,13 +17,14 @@ from typer.testing import CliRunner
 import vk_sdpa
 from tests.graph.cases import PROGRAMS, generation, step_inputs
 from tests.helpers import assert_close
+from tests.pages import run_line
 from vk_sdpa.bench.candidates import ROUTES
 from vk_sdpa.bench.cases import Case
 from vk_sdpa.bench.suites import EXECUTORCH, MODELS, SUITES
 from vk_sdpa.bench.targets import SOFTWARE_FLOPS, cases_of, shrunk
 from vk_sdpa.bench.trials import trials_of
 from vk_sdpa.bench.workload import Workload, interleaved
-from vk_sdpa.cli import app, main
+from vk_sdpa.cli import app
 from vk_sdpa.cli.output import print_rows
 from vk_sdpa.planning.described import DESCRIBED
 from vk_sdpa.planning.vendors import architecture_of
@@ -43,14 +45,15 @@ def output_of(*arguments):
 
 @pytest.fixture
 def complaint(monkeypatch, tmp_path):
-    """Runs vk-sdpa in a folder of its own, and returns the message that it exits with."""
+    """Runs vk-sdpa in a folder of its own, and returns its error message, if any."""
     monkeypatch.chdir(tmp_path)
 
     def complaint(*arguments):
-        monkeypatch.setattr(sys, "argv", ["vk-sdpa", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code
+        try:
+            run_line(shlex.join(["vk-sdpa", *map(str, arguments)]))
+        except SystemExit as stopped:
+            return stopped.code
+        return None
 
     return complaint
 
@@ -123,7 +126,7 @@ def test_run_takes_named_arrays_after_the_unnamed_ones(complaint):
     (q, k, v, position), expected = next(generation())
     np.savez("in.npz", q, k, v=v, position=position)
 
-    assert complaint(*RUN, "out.npz") == 0
+    assert complaint(*RUN, "out.npz") is None
     assert_close(np.load("out.npz")["out0"], expected, np.float32)
 
 
