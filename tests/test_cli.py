@@ -1,16 +1,23 @@
-"""vk-sdpa devices, explain, bench and check."""
+"""vk-sdpa devices, explain, bench and check, and the mistakes that any command meets."""
 
+import io
 import json
 import os
+import shlex
 import subprocess
 import sys
+from functools import partial
+from importlib.metadata import version
 
 import numpy as np
 import pytest
+from rich.console import Console
 from typer.testing import CliRunner
 
 import vk_sdpa
-from tests.graph.cases import PROGRAMS
+from tests.graph.cases import PROGRAMS, generation, step_inputs
+from tests.helpers import assert_close
+from tests.pages import run_line
 from vk_sdpa.bench.candidates import ROUTES
 from vk_sdpa.bench.suites import EXECUTORCH, MODELS, SUITES
 from vk_sdpa.bench.targets import SOFTWARE_FLOPS, cases_of, shrunk
@@ -18,10 +25,12 @@ from vk_sdpa.bench.trials import trials_of
 from vk_sdpa.bench.workload import Workload, interleaved
 from vk_sdpa.cases import Case
 from vk_sdpa.cli import app
+from vk_sdpa.cli.output import print_rows
 from vk_sdpa.planning.described import DESCRIBED
 from vk_sdpa.planning.vendors import architecture_of
 
 DECODE, TINY = "1,4/2,1x100,16", "1,1,1x8,8"
+RUN = "run", PROGRAMS / "format_v1.pte", "--inputs", "in.npz", "--output"
 
 
 def invoke(*arguments):
@@ -34,10 +43,107 @@ def output_of(*arguments):
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
 
+@pytest.fixture
+def complaint(monkeypatch, tmp_path):
+    """Runs vk-sdpa in a folder of its own, and returns its error message, if any."""
+    monkeypatch.chdir(tmp_path)
+
+    def complaint(*arguments):
+        try:
+            run_line(shlex.join(["vk-sdpa", *map(str, arguments)]))
+        except SystemExit as stopped:
+            return stopped.code
+        return None
+
+    return complaint
+
+
 def without_a_driver(*arguments):
     nowhere = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), os.devnull)
     command = [sys.executable, "-m", "vk_sdpa.cli", *arguments]
     return subprocess.run(command, env=os.environ | nowhere, capture_output=True, text=True)
+
+
+@pytest.fixture
+def narrow_terminal(monkeypatch):
+    terminal = partial(Console, force_terminal=True, color_system=None, width=80, height=24)
+    monkeypatch.setattr("vk_sdpa.cli.output.Console", terminal)
+
+
+@pytest.mark.usefixtures("narrow_terminal")
+def test_a_narrow_terminal_gets_a_table_in_parts_and_every_cell_whole(capsys):
+    rows = [
+        {"#": 1, "name": "n" * 60, "us": 2.5, "config": "c" * 90, "note": None},
+        {"#": 2, "name": "m", "us": 1234.0, "config": None, "note": None},
+    ]
+
+    print_rows(rows, as_json=False)
+
+    assert [line.split() for line in capsys.readouterr().out.splitlines()] == [
+        ["#", "name", "us"],
+        ["─" * 72],
+        ["1", "n" * 60, "2.5"],
+        ["2", "m", "1,234"],
+        [],
+        ["#", "config"],
+        ["─" * 80],
+        ["1", "c" * 90],
+    ]
+
+
+@pytest.mark.usefixtures("narrow_terminal")
+def test_a_narrow_terminal_shows_the_names_of_a_device_whole(device):
+    table = output_of("devices")
+
+    assert device.info.name in table
+    assert device.info.driver in table
+
+
+def test_a_file_gets_one_line_for_each_row_in_its_own_encoding(monkeypatch):
+    file = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", file)
+
+    print_rows([{"a": "x" * 200, "b": 1, "c": None}], as_json=False)
+
+    file.seek(0)
+    assert file.read().splitlines()[1:] == ["-" * 208, "x" * 200 + "   1"]
+
+
+def test_the_version_needs_no_driver():
+    assert without_a_driver("--version").stdout.startswith(f"vk-sdpa {version('vk-sdpa')}, shaders")
+
+
+def test_help_has_its_short_option():
+    assert output_of("bench", "-h") == output_of("bench", "--help")
+
+
+@pytest.mark.parametrize("command", ["inspect", "bench", "tune"])
+def test_a_missing_file_is_named_plainly(complaint, command):
+    assert complaint(command, "gone.pte") == "vk-sdpa: gone.pte: No such file or directory"
+
+
+def test_run_takes_named_arrays_after_the_unnamed_ones(complaint):
+    (q, k, v, position), expected = next(generation())
+    np.savez("in.npz", q, k, v=v, position=position)
+
+    assert complaint(*RUN, "out.npz") is None
+    assert_close(np.load("out.npz")["out0"], expected, np.float32)
+
+
+def test_run_says_in_which_order_it_took_inputs_that_do_not_fit(complaint):
+    q, k, v, position = step_inputs(1, 0)
+    np.savez("in.npz", k=k, position=position, q=q, v=v)
+
+    assert complaint(*RUN, "out.npz").endswith("in order: k, position, q, v.")
+
+
+@pytest.mark.parametrize(("path", "named"), [(".", "is a folder"), ("new/out.npz", "folder new")])
+def test_run_checks_its_output_path_before_it_runs(complaint, device, path, named):
+    np.savez("in.npz", *step_inputs(1, 0))
+    submits = device.stats["submits"]
+
+    assert named in complaint(*RUN, path)
+    assert device.stats["submits"] == submits
 
 
 def test_devices_marks_the_one_that_calls_use(device):
@@ -66,6 +172,8 @@ def test_shapes_are_read_as_people_type_them(typed, meant):
         (["explain", "1,4,8x8,8,f32,f16"], "two types"),
         (["explain", "999999999,64,1x4096,128"], "GiB"),
         (["explain", "1,4/3,8x8,8"], "not a multiple"),
+        (["explain", "Llama-3.2-1B"], "1,32/8,1x512,64,causal"),
+        (["explain", "model.pte"], "vk-sdpa inspect model.pte"),
         (["explain", DECODE, "--config", "fast"], "names no kernel"),
         (["explain", DECODE, "--device", "voodoo"], "adreno-740"),
         (["explain", DECODE, "--device", "floor", "--config", "matrix"], "no cooperative"),
@@ -164,6 +272,17 @@ def test_bench_by_default_compares_the_decode_variants(monkeypatch):
     for variant in "base", "tile2", "non_gqa":
         assert f"decode:{variant}," in table
     assert table.count("* ") == 2  # the title, and the automatic choice
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shrinks"),
+    [(["vit-b"], True), (["vit-b", "--full-size"], False), (["1,1,99x99,8"], False)],
+)
+def test_bench_says_when_it_shrinks_shapes(on_gpu, arguments, shrinks):
+    result = invoke("bench", *arguments, "--config", "decode")  # refused, so nothing is timed
+
+    assert isinstance(result.exception, vk_sdpa.UnsupportedConfig)
+    assert ("shrunk" in result.stderr) == (shrinks and not on_gpu)
 
 
 def test_the_no_matrix_suite_switches_matrices_off(monkeypatch):

@@ -48,7 +48,7 @@ def check(
         for name, value in _system(chosen).items():
             print(f"{name:26} {value}")
         print()
-        print_rows(rows, as_json=False)
+        print_rows([_line(*each) for each in enumerate(rows, 1)], as_json=False)
         print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
     if counts["FAILED"]:
         raise DeviceError(f"{counts['FAILED']} of {len(rows)} checks failed. Please report this.")
@@ -56,10 +56,21 @@ def check(
         raise ArgumentError(f"nothing was checked: {chosen.info.name} can run no such config.")
 
 
+def build() -> str:
+    return f"{version('vk-sdpa')}, shaders {shader_digest()[:12]}"
+
+
+def _line(number: int, row: dict[str, Any]) -> dict[str, Any]:
+    """The short columns come first, to stay together on a narrow terminal."""
+    names = "shape", "verdict", "error", "config", "note"
+    route = row["config"].partition(",")[0]
+    return {"#": number, "route": route, **{name: row[name] for name in names}}
+
+
 def _system(device: Device) -> dict[str, Any]:
     info = device.info
     return {
-        "vk_sdpa": f"{version('vk-sdpa')}, shaders {shader_digest()[:12]}",
+        "vk_sdpa": build(),
         "python": f"{platform.python_version()}, numpy {version('numpy')}",
         "platform": platform.platform(),
         **{name: os.environ[name] for name in SETTINGS if name in os.environ},
