@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.helpers")
 
 import vk_sdpa  # noqa: E402
-from tests.helpers import Route, has_matrices  # noqa: E402
+from tests.helpers import ON_MATRICES, Route, has_matrices  # noqa: E402
 from tests.injection import Driver  # noqa: E402
 
 # VK_SDPA_EXAMPLES=1000 makes a long run of the property tests. The default suits a software driver.
@@ -61,7 +61,7 @@ def on_gpu(device):
 def route(request, device):
     """Takes its values from `helpers.on_routes`."""
     route = Route(device, *request.param)
-    if route.name == "matrix" and not has_matrices(device, route.case.dtype):
+    if route.choice in ON_MATRICES and not has_matrices(device, route.case.dtype):
         pytest.skip(f"the device has no {route.case.dtype} matrices")
     return route
 

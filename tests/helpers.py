@@ -18,9 +18,10 @@ from vk_sdpa.planning.routes import small
 from vk_sdpa.planning.view import BF16, F16, F32, I8
 
 ROOT = Path(__file__).parent.parent
-ROUTES = tuple(VARIANTS)
+ROUTES = (*VARIANTS, "decode:matrix")  # that variant is a shader of its own
+ON_MATRICES = "matrix", "decode:matrix"
 DECODE_VARIANTS = tuple(f"decode:{variant}" for variant in VARIANTS["decode"])
-KERNELS = (*DECODE_VARIANTS, *(route for route in ROUTES if route != "decode"))
+KERNELS = (*DECODE_VARIANTS, *(route for route in VARIANTS if route != "decode"))
 
 # Queries and keys that fill more than a block of the route, and end in a partial one.
 USUAL_LENGTHS = {"decode": (5, 301), "small": (19, 61)}
@@ -125,21 +126,22 @@ class Case:
     def widest_head(self):
         return max(self.head_dim, self.value_dim or 0)
 
-    def on(self, route):
-        queries, keys = USUAL_LENGTHS.get(route, OTHER_LENGTHS)
-        usual = {"queries": queries, "keys": keys, "dtype": F16 if route == "matrix" else F32}
+    def on(self, choice):
+        queries, keys = USUAL_LENGTHS.get(choice.partition(":")[0], OTHER_LENGTHS)
+        usual = {"queries": queries, "keys": keys, "dtype": F16 if choice in ON_MATRICES else F32}
         return replace(self, **{n: x for n, x in usual.items() if getattr(self, n) is None})
 
-    def suits(self, route):
+    def suits(self, choice):
         """Restates the routes' rules, so that a route which refuses more than these fails."""
-        case = self.on(route)
+        case = self.on(choice)
+        if choice in ON_MATRICES and case.dtype == F32:
+            return False
         return {
             "decode": case.queries <= THIN_QUERIES,
-            "matrix": case.dtype != F32,
             "small": case.widest_head <= small.MAX_HEAD_DIM
             and max(case.queries, case.keys) <= small.MAX_LENGTH,
             "split": case.queries > 1 and not case.quantized,
-        }.get(route, True)
+        }.get(choice.partition(":")[0], True)
 
     def inputs(self, seed=0, **changes):
         case = replace(self, **changes).on("tiled")
@@ -231,13 +233,16 @@ def route_params(cases, choices):
     """Each route's tests go to one worker of `--dist loadgroup`, which compiles its pipelines."""
     return [
         pytest.param(
-            (choice, case.on(name)),
+            (choice, case.on(choice)),
             id=f"{choice}-{case}".rstrip("-"),
-            marks=[pytest.mark.xdist_group(name), *[pytest.mark.gpu] * case.gpu],
+            marks=[
+                pytest.mark.xdist_group(choice.partition(":")[0]),
+                *[pytest.mark.gpu] * case.gpu,
+            ],
         )
         for case in cases
         for choice in choices
-        if case.suits(name := choice.partition(":")[0])
+        if case.suits(choice)
     ]
 
 

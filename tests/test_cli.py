@@ -356,7 +356,7 @@ def test_every_named_shape_shrinks_for_a_software_driver(device):
 
 def test_check_covers_every_route_and_type():
     trials = [trial for config in ROUTES for trial in trials_of(config)]
-    decode = "decode:base", "decode:tile2", "decode:non_gqa"
+    decode = "decode:base", "decode:tile2", "decode:non_gqa", "decode:matrix"
 
     assert {(str(trial.config), trial.case.kv_dtype.name) for trial in trials} == {
         (route, dtype)

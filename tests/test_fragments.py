@@ -64,7 +64,7 @@ def test_the_constants_place_every_element_where_the_probe_saw_it(
     sizes, product, left, rows_a_lane, bits_along_a_row
 ):
     shape = MatrixShape(F16, *sizes)
-    layout = dict(derive_layout(shape, product, left))
+    layout = dict(derive_layout(shape, product, left, []))
 
     assert layout["ROW_SLOTS"] == rows_a_lane
     moving = sum(1 << bit for bit in range(8) if entry(layout["LANE_COLUMNS"], bit))
@@ -103,14 +103,57 @@ COLUMNS = column_a_lane(8)
     ],
 )
 def test_a_layout_that_the_kernel_cannot_use_is_refused(size, product, left):
-    assert derive_layout(MatrixShape(F16, size, size, size), product, left) == ()
+    assert derive_layout(MatrixShape(F16, size, size, size), product, left, []) == ()
+
+
+def nvidia_right(width):
+    """Four lanes share columns c and c + 8, and each holds two neighbours of every eight rows."""
+    return [
+        [
+            (down + lane % 4 * 2 + step) * width + lane // 4 + across
+            for across in range(0, width, 8)
+            for down in (0, 8)
+            for step in (0, 1)
+        ]
+        for lane in range(32)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "product", "right", "depth_lanes", "slots"),
+    [
+        ((16, 16, 16), nvidia(16), nvidia_right(16), 4, 0x76543210),
+        ((16, 8, 16), nvidia(8), [lane[::-1] for lane in nvidia_right(8)], 4, 0x0123),
+        ((8, 8, 8), COLUMNS, row_a_lane(8), 8, 0x76543210),
+        ((8, 8, 8), COLUMNS, COLUMNS, 1, 0x76543210),
+        ((8, 8, 8), COLUMNS, COLUMNS[::-1], None, None),
+        ((8, 8, 8), COLUMNS, [[]] * 8, None, None),
+    ],
+    ids=["NVIDIA", "another order", "lavapipe", "a column a lane", "lanes reversed", "no report"],
+)
+def test_decode_takes_only_the_right_operands_that_it_can_fill(
+    sizes, product, right, depth_lanes, slots
+):
+    shape = MatrixShape(F16, *sizes)
+    left = nvidia(16) if shape.m == 16 else COLUMNS
+    shape = replace(shape, layout=derive_layout(shape, product, left, right))
+    device = DeviceInfo(name="a GPU", subgroup_size=len(left), max_subgroups=16, matrices=(shape,))
+    problem = Problem(q_heads=1, kv_heads=1, q_len=1, kv_len=64, head_dim=16, value_dim=16)
+
+    assert routes.tile(problem, device, Config("matrix")).config.matrix_n == shape.n
+    if depth_lanes:
+        constants = routes.tile(problem, device, Config("decode", "matrix")).constants
+        assert (constants["DEPTH_LANES"], constants["RIGHT_SLOTS"]) == (depth_lanes, slots)
+    else:
+        with pytest.raises(UnsupportedConfig, match="lanes"):
+            routes.tile(problem, device, Config("decode", "matrix"))
 
 
 def test_the_matrix_route_needs_a_usable_layout():
     shape = MatrixShape(F16, 8, 8, 8)
     device = DeviceInfo(name="a GPU", subgroup_size=8, max_subgroups=16, matrices=(shape,))
     usable = replace(
-        device, matrices=(replace(shape, layout=derive_layout(shape, *[COLUMNS] * 2)),)
+        device, matrices=(replace(shape, layout=derive_layout(shape, *[COLUMNS] * 3)),)
     )
     problem = Problem(q_heads=1, kv_heads=1, q_len=64, kv_len=64, head_dim=16, value_dim=16)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vk_sdpa
-from tests.helpers import DECODE_VARIANTS, KERNELS, Case, on_routes
+from tests.helpers import DECODE_VARIANTS, KERNELS, ON_MATRICES, Case, on_routes
 from vk_sdpa.planning.problem import MAX_HEAD_DIM
 from vk_sdpa.planning.view import BF16, F16, F32
 
@@ -40,7 +40,7 @@ def test_the_two_wide_tile_handles_an_odd_number_of_vec4s(route):
 @on_routes(Case(dtype=F16), Case(dtype=F32), but=["small"])
 def test_every_head_size_has_a_plan(route):
     # A row of matrices lives in the registers of one subgroup, and narrow ones have too few.
-    narrow = route.name == "matrix" and route.device.info.subgroup_size < 32
+    narrow = route.choice in ON_MATRICES and route.device.info.subgroup_size < 32
     for size in range(1, (256 if narrow else MAX_HEAD_DIM) + 1):
         inputs = route.case.inputs(head_dim=size, batch=1, queries=4, keys=2)
         assert vk_sdpa.explain(*inputs, config=route.choice).route == route.name

@@ -8,6 +8,7 @@ import pytest
 import vk_sdpa
 from tests.helpers import (
     KERNELS,
+    ON_MATRICES,
     ROUTES,
     Case,
     assert_attention,
@@ -61,7 +62,7 @@ def assert_was_cut(plan):
     assert shaders.count(plan.choice.tiling.shader) > uncut
 
 
-@on_routes(Case(dtype=F16), only=KERNELS, but=["matrix"])
+@on_routes(Case(dtype=F16), only=KERNELS, but=ON_MATRICES)
 def test_every_option_works_on_the_floor(route, floor):
     route = replace(route, device=floor)
     route.check(*route.case.inputs(), causal=True, **every_option(route.case))
@@ -109,7 +110,7 @@ def test_work_is_cut_along_any_axis_that_passes_the_binding_limit(route, cramped
         assert_was_cut(route.plan)
 
 
-@on_routes(replace(LONG_KEYS, keys=9000, dtype=F16, quantized=True), only=["decode", "matrix"])
+@on_routes(replace(LONG_KEYS, keys=9000, dtype=F16, quantized=True), only=["decode", *ON_MATRICES])
 def test_quantized_keys_and_their_scales_are_cut_together(route, cramped):
     route = replace(route, device=cramped)
     q, k, v = route.case.inputs()
@@ -206,6 +207,6 @@ def test_keys_past_the_65535th_count(route):
 
 
 @pytest.mark.limits
-@on_routes(Case(1, (1, 1), 2, 32768, 128, dtype=F16), but=["matrix"])
+@on_routes(Case(1, (1, 1), 2, 32768, 128, dtype=F16), but=ON_MATRICES)
 def test_a_wide_head_with_many_keys_stays_within_the_loop_limit(route):
     route.check(*route.case.inputs())

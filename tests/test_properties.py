@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import (
     KERNELS,
+    ON_MATRICES,
     Case,
     coin_flips,
     has_matrices,
@@ -38,7 +39,7 @@ def cases(route, on_gpu):
         widest, queries, keys = small.MAX_HEAD_DIM, small.MAX_LENGTH, small.MAX_LENGTH
     elif route.name == "decode":
         queries = THIN_QUERIES
-    elif route.name == "matrix":
+    if route.choice in ON_MATRICES:
         dtypes = [dtype for dtype in (F16, BF16) if has_matrices(route.device, dtype)]
     sizes = st.integers(1, min(widest, 130)) | st.integers(1, widest)
     return st.builds(
@@ -51,7 +52,7 @@ def cases(route, on_gpu):
         value_dim=optional(sizes),
         dtype=st.sampled_from(dtypes),
         quantized=st.booleans(),
-    ).filter(lambda case: case.suits(route.name))
+    ).filter(lambda case: case.suits(route.choice))
 
 
 @st.composite

@@ -36,7 +36,7 @@ def check_each_element(route):
 
 
 @on_routes(
-    *(Case(1, (8, 2), 1, 32, head_dim) for head_dim in (4, 64, 128)),
+    *(Case(1, (8, 2), 1, 32, head_dim, dtype=F32) for head_dim in (4, 64, 128)),
     *(
         Case(1, heads, 1, keys, head_dim, dtype=F16)
         for head_dim, heads in MODELS
@@ -61,7 +61,10 @@ def test_each_route_passes_the_prefill_table(route):
 
 
 @on_routes(
-    *(Case(1, heads, 1, head_dim=head_dim) for head_dim, (heads, _) in CACHED_STEPS.items()),
+    *(
+        Case(1, heads, 1, head_dim=head_dim, dtype=F32)
+        for head_dim, (heads, _) in CACHED_STEPS.items()
+    ),
     only=DECODE_VARIANTS,
 )
 def test_a_cache_passes_the_table_of_mixed_prefill_and_decode(route):

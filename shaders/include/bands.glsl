@@ -1,6 +1,6 @@
 // Attention on cooperative matrices, with the softmax and the output in registers. A subgroup holds
-// BANDS bands of M rows, and takes KEYS keys a step. The kernel defines those, Q_CHUNKS and V_TILES,
-// and brings K and V to the products in its own way.
+// BANDS bands of M rows, and takes KEYS keys a step. The kernel defines those, Q_CHUNKS and
+// V_TILES, and brings K and V to the products in its own way.
 
 const uint KEY_TILES = KEYS / N, Q_TURNS = CEIL(Q_CHUNKS, ROW_LANES);
 const bool Q_IS_NARROW = Q_TYPE == NARROW_TYPE && K_SCALE != PER_CHANNEL;

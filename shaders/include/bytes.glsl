@@ -1,6 +1,7 @@
 // Quantized values to f16, two at a time. Through f32 it would take three times the work.
 
-#define WIDENS_BYTES(array) (bits_of(TYPE(array)) == 8 && ZERO(array) == ABSENT && NARROW_TYPE == F16)
+#define WIDENS_BYTES(array) \
+  (bits_of(TYPE(array)) == 8 && ZERO(array) == ABSENT && NARROW_TYPE == F16)
 
 // The 16 bits number `i` of `a`, and above them number `j` of `b`.
 uint side_by_side(uvec4 a, uint i, uvec4 b, uint j) {

@@ -1,5 +1,5 @@
 // Ends a decode workgroup, whose teams have each taken their own keys for the same rows. The last
-// workgroup of a KV head to finish merges the slices, unless there are so many that merge.comp must.
+// workgroup of a KV head to finish merges the slices, unless they are so many that merge.comp must.
 #include "team.glsl"
 #include "merge.glsl"
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from vk_sdpa.bench.candidates import legal
 from vk_sdpa.bench.ceilings import Ceilings, measure_ceilings
 from vk_sdpa.bench.measure import measure
 from vk_sdpa.bench.suites import EXECUTORCH, NO_MATRIX_SUITE
@@ -105,6 +106,7 @@ def _items(
     if not targets:
         for case in fitted(EXECUTORCH):
             variants = DECODE_VARIANTS if case.q_len == 1 else ()
+            variants = tuple(legal(case.call().problem, device.info, variants))
             yield Item(case, device, forced or [None, *variants])
 
 

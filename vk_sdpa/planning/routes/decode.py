@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.info import DeviceInfo
-from vk_sdpa.planning.numbers import ceil_div, even_share, power_of_two, round_up
+from vk_sdpa.planning.numbers import (
+    ceil_div,
+    even_share,
+    power_of_two,
+    power_of_two_within,
+    round_up,
+)
 from vk_sdpa.planning.problem import THIN_QUERIES, Problem
 from vk_sdpa.planning.routes.matrix import SUBGROUPS, binary_of, matrix_shapes
 from vk_sdpa.planning.routes.tiling import (
@@ -74,7 +80,9 @@ def _on_vectors(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         shader=shader,
         constants={
             **constants,
-            **{"BLOCK_Q": rows, "BLOCK_KV": block_kv, "BLOCK_V": max(problem.value_dim, 1)},
+            "BLOCK_Q": rows,
+            "BLOCK_KV": block_kv,
+            "BLOCK_V": max(problem.value_dim, 1),
             "TILE": vec4s,
         },
         shared_bytes=shared,
@@ -114,8 +122,12 @@ def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling
         shader=binary_of("decode_matrix", shape),
         constants={
             **shape.constants,
-            **{"WORKGROUP": workgroup, "SUBGROUP": lanes, "TEAM": lanes},
-            **{"BLOCK_Q": rows, "BLOCK_KV": block_kv, "BLOCK_V": block_v},
+            "WORKGROUP": workgroup,
+            "SUBGROUP": lanes,
+            "TEAM": lanes,
+            "BLOCK_Q": rows,
+            "BLOCK_KV": block_kv,
+            "BLOCK_V": block_v,
         },
         shared_bytes=VEC4_BYTES * shape.m * (head_dim // 8 | 1),
         loops_per_block=block_kv * (head_dim + block_v) // workgroup,
@@ -130,7 +142,7 @@ def _joined(problem: Problem, device: DeviceInfo, tiling: Tiling) -> Tiling:
     row_bytes = workgroup // team * VEC4_BYTES * (quads + 1)
     # Half the budget, so that several workgroups fit on a core.
     at_once = even_share(rows, max((device.max_shared_bytes // 2 - shared) // row_bytes, 1))
-    lanes = min(max(power_of_two(workgroup // (rows * quads) + 1) // 2, 1), team)
+    lanes = min(max(power_of_two_within(workgroup // (rows * quads)), 1), team)
     lanes *= device.shares_between_workgroups
     return replace(
         tiling,

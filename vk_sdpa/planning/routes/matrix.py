@@ -3,7 +3,13 @@
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.fragments import MatrixShape
 from vk_sdpa.planning.info import DeviceInfo
-from vk_sdpa.planning.numbers import ceil_div, even_share, power_of_two, round_up
+from vk_sdpa.planning.numbers import (
+    ceil_div,
+    even_share,
+    power_of_two,
+    power_of_two_within,
+    round_up,
+)
 from vk_sdpa.planning.problem import Problem, Varies
 from vk_sdpa.planning.routes.tiling import (
     MIN_SLICE_KEYS,
@@ -62,7 +68,7 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     require_multiple("workgroup", workgroup, lanes)
     subgroups = workgroup // lanes
     block_q = config.block_q or subgroups * shape.m
-    fitting = max(power_of_two(room // (k_pitch + v_pitch) + 1) // 2, shape.depth)
+    fitting = max(power_of_two_within(room // (k_pitch + v_pitch)), shape.depth)
     # Deeper blocks need fewer barriers, but wide heads leave no registers for them.
     block_kv = config.block_kv or min((4 if head_dim <= 128 else 2) * shape.depth, fitting)
     require_multiple("block_q", block_q, subgroups * shape.m)
@@ -86,9 +92,12 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         shader=binary_of("matrix", shape),
         constants={
             **shape.constants,
-            **{"WORKGROUP": workgroup, "SUBGROUP": lanes},
+            "WORKGROUP": workgroup,
+            "SUBGROUP": lanes,
             "PARKED_TILES": (head_dim - held) // shape.depth,
-            **{"BLOCK_Q": block_q, "BLOCK_KV": block_kv, "BLOCK_V": block_v},
+            "BLOCK_Q": block_q,
+            "BLOCK_KV": block_kv,
+            "BLOCK_V": block_v,
         },
         shared_bytes=survey_bytes(problem)
         + VEC4_BYTES * block_q * parked_pitch
