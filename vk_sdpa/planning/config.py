@@ -56,6 +56,11 @@ class Config:
         """The fields that are set."""
         return {name: value for name in SIZES if (value := getattr(self, name)) is not None}
 
+    def shares_shader(self, other: Config) -> bool:
+        """If so, its sizes suit the other too. With no variant it stands for the whole route."""
+        same_units = (self.variant == "matrix") == (other.variant == "matrix")
+        return self.route == other.route and (same_units or not self.variant)
+
     def over(self, defaults: Config) -> Config:
         """This config, with the fields that it leaves open taken from `defaults`."""
         return replace(defaults, variant=self.variant or defaults.variant, **self.sizes)  # type: ignore[arg-type]

@@ -67,9 +67,9 @@ def choose(
 
 
 def _forcing(forced: Config, scored: list[tuple[Record, int]]) -> Iterator[tuple[Record, int]]:
-    """The forced config, completed by each row of its route in turn, and then by the route."""
+    """The forced config, completed by each row of its shader in turn, and then by the route."""
     for record, score in scored:
-        if record.use.route == forced.route:
+        if forced.shares_shader(record.use):
             evidence = f"forced; other fields from this row, {record.evidence}"
             yield replace(record, use=forced.over(record.use), evidence=evidence), score
     yield Record("forced", Criteria(), forced, "forced"), 0

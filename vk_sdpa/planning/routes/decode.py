@@ -106,9 +106,7 @@ def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling
 
     head_dim = round_up(max(problem.head_dim, 1), 8 * shape.constants["DEPTH_LANES"])
     block_v = round_up(max(problem.value_dim, 1), 4 * shape.n)
-    require_registers(
-        block_kv * (head_dim + block_v) // 2 // workgroup + shape.m * block_v // lanes
-    )
+    require_registers(block_kv * (head_dim + block_v) // 2 // workgroup + rows * block_v // lanes)
     return Tiling(
         config=Config(
             "decode",
