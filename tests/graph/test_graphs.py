@@ -9,7 +9,7 @@ from tests.helpers import assert_close
 from vk_sdpa.errors import ProgramError
 from vk_sdpa.graph import load
 from vk_sdpa.graph.blob_writer import write_blob
-from vk_sdpa.graph.model import Call, Graph, Op, Symbol, Tensor
+from vk_sdpa.graph.model import Graph, Op, OpCall, Symbol, Tensor
 from vk_sdpa.graph.survey import survey
 
 
@@ -18,7 +18,7 @@ def tensor(*shape):
 
 
 def call(op, *args, result):
-    return Call(op, dict(zip(op.parameters, args, strict=True)), result)
+    return OpCall(op, dict(zip(op.parameters, args, strict=True)), result)
 
 
 class Layer:
@@ -37,7 +37,7 @@ class Layer:
     def attend(self, **changes):
         args = {"q": self.q, "k": self.keys, "v": self.values, "position": self.position}
         args |= {"mask": None, "dropout": 0, "causal": True, "scale": None} | changes
-        return Call(Op.CUSTOM_SDPA, args, tensor(*self.q.shape))
+        return OpCall(Op.CUSTOM_SDPA, args, tensor(*self.q.shape))
 
     def blob(self, *calls, inputs=()):
         outputs = [step.result for step in calls if step.op is Op.CUSTOM_SDPA]

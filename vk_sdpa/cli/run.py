@@ -15,7 +15,7 @@ from vk_sdpa.calls import find_device
 from vk_sdpa.cli.output import DeviceOption, JsonOption, print_rows
 from vk_sdpa.errors import ArgumentError, Error
 from vk_sdpa.graph import load
-from vk_sdpa.graph.model import Array
+from vk_sdpa.graph.model import HostArray
 
 _STEP_INPUT = re.compile(r"s(\d{1,9})_in(\d{1,9})")
 _UNNAMED = re.compile(r"arr_\d+")
@@ -42,7 +42,7 @@ def run(
     chosen = find_device(device)
     loaded = load(program, method=method, device=chosen)
 
-    results: dict[str, Array] = {}
+    results: dict[str, HostArray] = {}
     rows = []
     for number, (prefix, arrays) in enumerate(steps.items()):
         start = time.perf_counter()
@@ -75,7 +75,7 @@ def _require_writable(output: Path, *sources: Path) -> None:
         raise ArgumentError(f"--output {output} would overwrite an input. Choose another path.")
 
 
-def _read_steps(path: Path) -> dict[str, dict[str, Array]]:
+def _read_steps(path: Path) -> dict[str, dict[str, HostArray]]:
     """Each step's inputs in order, under the prefix that its outputs get."""
     arrays = _read_npz(path)
     numbered = {
@@ -104,7 +104,7 @@ def _read_steps(path: Path) -> dict[str, dict[str, Array]]:
     }
 
 
-def _read_npz(path: Path) -> dict[str, Array]:
+def _read_npz(path: Path) -> dict[str, HostArray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays = {name: np.asarray(array) for name, array in archive.items()}

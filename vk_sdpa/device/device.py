@@ -22,10 +22,10 @@ from vk_sdpa import host
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device import driver, launch
 from vk_sdpa.device.array import DeviceArray, Lease
+from vk_sdpa.device.disk import DiskCache
 from vk_sdpa.device.probe import with_layouts
 from vk_sdpa.device.queue import Queue
 from vk_sdpa.device.shards import ShardedArray
-from vk_sdpa.device.storage import DiskCache
 from vk_sdpa.errors import ArgumentError, DeviceError, DeviceLost, OutOfMemory, PerformanceWarning
 from vk_sdpa.planning.builder import Array
 from vk_sdpa.planning.info import DeviceInfo

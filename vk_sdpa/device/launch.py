@@ -105,7 +105,7 @@ class Launch:
                 list(starmap(self._span, enumerate(dispatch.bindings))),
             )
             for first in range(run.first, end, MAX_WORKGROUPS):
-                if first > run.first:  # the pieces may share counters
+                if first > run.first:  # one run's dispatches may share counters
                     sequence.barrier(KERNELS, KERNELS)
                 sequence.dispatch(pipeline, spans, min(end - first, MAX_WORKGROUPS), first)
             if run.ends_stage or number == len(runs):

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from vk_sdpa.device.disk import DiskCache
 from vk_sdpa.device.queue import Queue
-from vk_sdpa.device.storage import DiskCache
 from vk_sdpa.errors import CompileError
 from vk_sdpa.planning.builder import Array, Builder
 from vk_sdpa.planning.fragments import MatrixShape, derive_layout

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from vk_sdpa.executorch import nodes
 from vk_sdpa.graph.blob_writer import write_blob
-from vk_sdpa.graph.model import Call, Graph, Symbol, Tensor, Value
+from vk_sdpa.graph.model import Graph, OpCall, Symbol, Tensor, Value
 
 
 @final
@@ -48,7 +48,7 @@ def _to_graph(program: ExportedProgram) -> Graph:
                 key: values[arg.name] if isinstance(arg, Node) else arg
                 for key, arg in call.args.items()
             }
-            graph.calls.append(Call(call.op, args, result))
+            graph.calls.append(OpCall(call.op, args, result))
 
     graph.outputs = [values[str(name)] for name in program.graph_signature.user_outputs]
     return graph

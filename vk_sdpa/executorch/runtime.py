@@ -15,7 +15,7 @@ from vk_sdpa.executorch.build import import_plugin
 from vk_sdpa.graph import blob_format
 from vk_sdpa.graph.blob_reader import read_blob
 from vk_sdpa.graph.interpreter import Interpreter
-from vk_sdpa.graph.model import Array, Tensor
+from vk_sdpa.graph.model import HostArray, Tensor
 from vk_sdpa.graph.pte_reader import DTYPES
 from vk_sdpa.graph.reading import damaged
 
@@ -67,7 +67,7 @@ class Delegate:
                 f"a delegate with {self._input_count} inputs gets {len(described)} values"
             )
 
-        def allocate(result: Tensor, shape: tuple[int, ...]) -> Array:
+        def allocate(result: Tensor, shape: tuple[int, ...]) -> HostArray:
             index = self._output_indices.get(result)
             if index is None:
                 return np.empty(shape, result.dtype)
@@ -88,7 +88,7 @@ class Delegate:
 
 def _view(
     scalar_type: int, shape: tuple[int, ...], strides: tuple[int, ...], memory: memoryview
-) -> Array:
+) -> HostArray:
     return np.ndarray(shape, DTYPES[scalar_type], memory, 0, strides)
 
 

@@ -1,4 +1,4 @@
-"""Serialized programs: flatbuffers -> a Graph -> a Schedule of attention ops -> a Program."""
+"""Serialized programs: flatbuffers -> a Graph -> a Recipe of attention ops -> a Program."""
 
 from vk_sdpa.graph.program import Program, load
 

@@ -8,7 +8,7 @@ from typing import Any
 from vk_sdpa.errors import ProgramError
 from vk_sdpa.graph import blob_format, reading
 from vk_sdpa.graph.generated import blob
-from vk_sdpa.graph.model import Array, Graph, Opaque, Tensor, Value
+from vk_sdpa.graph.model import Graph, HostArray, Opaque, Tensor, Value
 
 NamedData = Callable[[str], memoryview | None]
 
@@ -76,7 +76,7 @@ class BlobReader:
             return tensor
         return dataclasses.replace(tensor, read=lambda: self._constant(table.Constant(), tensor))
 
-    def _constant(self, index: int, tensor: Tensor) -> Array:
+    def _constant(self, index: int, tensor: Tensor) -> HostArray:
         with reading.reporting_damage():
             root = self._root
             constant = reading.entry(root.Constants, root.ConstantsLength(), index, "constant")

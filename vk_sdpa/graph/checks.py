@@ -3,19 +3,19 @@
 from vk_sdpa.errors import ProgramError
 from vk_sdpa.graph.model import Graph, Symbol, Tensor, Value
 from vk_sdpa.graph.reading import damaged
-from vk_sdpa.graph.schedule import Attention, Schedule, operands
+from vk_sdpa.graph.recipe import Attention, Recipe, operands
 from vk_sdpa.planning.view import BOOL, FLOATS
 
 _MAX_OPS_NAMED = 24
 
 
-def check_runnable(graph: Graph, schedule: Schedule, max_bytes: int) -> None:
-    _check_ops(schedule)
-    for attention in schedule.attentions:
+def check_runnable(graph: Graph, recipe: Recipe, max_bytes: int) -> None:
+    _check_ops(recipe)
+    for attention in recipe.attentions:
         _check_tensors(attention)
-    _check_data_flow(graph, schedule)
-    stored = [tensor for pair in schedule.cache_pairs for tensor in pair]
-    stored += [tensor for tensor in schedule.operands if tensor.read]
+    _check_data_flow(graph, recipe)
+    stored = [tensor for pair in recipe.cache_pairs for tensor in pair]
+    stored += [tensor for tensor in recipe.operands if tensor.read]
     if (needed := sum(tensor.nbytes for tensor in stored)) > max_bytes:
         raise ProgramError(
             f"the program's caches and constants take {needed:,} bytes, over the limit of "
@@ -23,8 +23,8 @@ def check_runnable(graph: Graph, schedule: Schedule, max_bytes: int) -> None:
         )
 
 
-def _check_ops(schedule: Schedule) -> None:
-    if names := sorted(schedule.foreign_ops):
+def _check_ops(recipe: Recipe) -> None:
+    if names := sorted(recipe.foreign_ops):
         if len(names) > _MAX_OPS_NAMED:
             names[_MAX_OPS_NAMED:] = [f"and {len(names) - _MAX_OPS_NAMED} more"]
         raise ProgramError(
@@ -32,7 +32,7 @@ def _check_ops(schedule: Schedule) -> None:
             "Export it with vk_sdpa.executorch.VkSdpaPartitioner, and run it on ExecuTorch's "
             "runtime after vk_sdpa.executorch.register()."
         )
-    if not schedule.attentions:
+    if not recipe.attentions:
         raise ProgramError("the program has no attention op. `vk-sdpa inspect` lists those it has.")
 
 
@@ -51,27 +51,27 @@ def _check_tensors(step: Attention) -> None:
         raise damaged(f"{name} has the caches {k} and {v}")
 
 
-def _check_data_flow(graph: Graph, schedule: Schedule) -> None:
+def _check_data_flow(graph: Graph, recipe: Recipe) -> None:
     if not all(isinstance(value, Tensor | Symbol) for value in graph.inputs):
         raise ProgramError("the program has an input that is neither a tensor nor an integer")
-    caches = [tensor for pair in schedule.cache_pairs for tensor in pair]
+    caches = [tensor for pair in recipe.cache_pairs for tensor in pair]
     if len(set(caches)) != len(caches):
         raise ProgramError("the program pairs one cache with several others, or with itself")
 
-    results: set[Value] = {step.result for step in schedule.steps}
-    if not (results | set(graph.inputs) | schedule.operands).isdisjoint(caches):
+    results: set[Value] = {step.result for step in recipe.steps}
+    if not (results | set(graph.inputs) | recipe.operands).isdisjoint(caches):
         raise ProgramError(
             "the program passes a KV cache in, or reads it outside attention, and vk_sdpa keeps "
             "caches on the device. Export them as buffers of the module."
         )
     known = set(graph.inputs)
-    for step in schedule.steps:
+    for step in recipe.steps:
         for value in operands(step):
             if _is_variable(value) and value not in known:
                 raise damaged(f"{step.op.torch_name} reads a {value} that nothing has written")
         known.add(step.result)
 
-    attended = {step.result for step in schedule.attentions}
+    attended = {step.result for step in recipe.attentions}
     if len(attended.intersection(graph.outputs)) != len(graph.outputs):
         raise ProgramError("each output of the program must be the result of its own attention op")
 

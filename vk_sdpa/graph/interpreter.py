@@ -7,14 +7,14 @@ from vk_sdpa.cache import KVCache
 from vk_sdpa.calls import DeviceLike, find_device
 from vk_sdpa.errors import ArgumentError, ProgramError
 from vk_sdpa.graph.checks import check_runnable
-from vk_sdpa.graph.model import Array, Call, Graph, Op, Tensor, Value
-from vk_sdpa.graph.schedule import Attention, make_schedule
+from vk_sdpa.graph.model import Graph, HostArray, Op, OpCall, Tensor, Value
+from vk_sdpa.graph.recipe import Attention, make_recipe
 from vk_sdpa.operators import attention
 
 DEFAULT_MAX_BYTES = 16 << 30
 
 # Given an attention's result and its shape on this run, returns the array that receives it.
-Allocate = Callable[[Tensor, tuple[int, ...]], Array]
+Allocate = Callable[[Tensor, tuple[int, ...]], HostArray]
 
 # What each Tensor and Symbol holds on this run. Literals are absent, and stand for themselves.
 Values = dict[Value, Any]
@@ -39,15 +39,15 @@ class Interpreter:
         device: DeviceLike = None,
         max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
-        schedule = make_schedule(graph)
-        check_runnable(graph, schedule, max_bytes)
+        recipe = make_recipe(graph)
+        check_runnable(graph, recipe, max_bytes)
         self._graph = graph
-        self._steps = schedule.steps
+        self._steps = recipe.steps
         self._device = find_device(device)
         self._constants: Values = {
-            tensor: tensor.read().copy() for tensor in schedule.operands if tensor.read
+            tensor: tensor.read().copy() for tensor in recipe.operands if tensor.read
         }
-        self._initial_contents = {(k, v): _initial_contents(k, v) for k, v in schedule.cache_pairs}
+        self._initial_contents = {(k, v): _initial_contents(k, v) for k, v in recipe.cache_pairs}
         self._caches: dict[Tensor, KVCache] = {}
         self.reset()
 
@@ -70,7 +70,7 @@ class Interpreter:
         values = self._constants.copy()
         values.update(zip(self._graph.inputs, inputs, strict=True))
         for step in self._steps:
-            if isinstance(step, Call):
+            if isinstance(step, OpCall):
                 values[step.result] = _compute_integer(step, values)
                 continue
             q = values[step.q]
@@ -81,7 +81,9 @@ class Interpreter:
                 self._attend_at_position(step, values, q.swapaxes(1, 2), out.swapaxes(1, 2))
         return values
 
-    def _attend_heads_first(self, step: Attention, values: Values, q: Array, out: Array) -> None:
+    def _attend_heads_first(
+        self, step: Attention, values: Values, q: HostArray, out: HostArray
+    ) -> None:
         to_4d = (None,) * (4 - q.ndim)
         attention(
             q[to_4d],
@@ -94,7 +96,9 @@ class Interpreter:
             device=self._device,
         )
 
-    def _attend_at_position(self, step: Attention, values: Values, q: Array, out: Array) -> None:
+    def _attend_at_position(
+        self, step: Attention, values: Values, q: HostArray, out: HostArray
+    ) -> None:
         """llama's ops see the keys up to the last query, unless a mask alone says which to see."""
         mask, causal, scale = values.get(step.mask), step.causal, step.scale
         end = capacity = (step.k if step.cached else values[step.k]).shape[1]
@@ -120,7 +124,7 @@ class Interpreter:
         cache.attend(q, mask=mask, causal=causal, scale=scale, out=out)
 
 
-def _initial_contents(*caches: Tensor) -> list[Array]:
+def _initial_contents(*caches: Tensor) -> list[HostArray]:
     """K and V as KVCache takes them, or nothing if both start at zero."""
     stored = [cache.read() if cache.read else cache.zeros() for cache in caches]
     if not any(cache.read and data.any() for cache, data in zip(caches, stored, strict=True)):
@@ -138,7 +142,7 @@ def _start(position: Value, values: Values, length: int, capacity: int) -> int:
     return start
 
 
-def _compute_integer(call: Call, values: Values) -> int:
+def _compute_integer(call: OpCall, values: Values) -> int:
     args = [values.get(arg, arg) for arg in call.args.values()]
     try:
         result = _as_int(_INTEGER_OPS[call.op](*args))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+HostArray = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -19,13 +19,13 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     dynamic: bool = False  # the shape is an upper bound
-    read: Callable[[], Array] | None = None  # fetches the stored data, if there is any
+    read: Callable[[], HostArray] | None = None  # fetches the stored data, if there is any
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def zeros(self) -> Array:
+    def zeros(self) -> HostArray:
         """Takes no memory."""
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
@@ -88,7 +88,7 @@ OPS_BY_TORCH_NAME = {op.torch_name: op for op in Op}
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     op: Op
     args: dict[str, Value]
     result: Value
@@ -100,5 +100,5 @@ class Graph:
 
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[OpCall] = field(default_factory=list)
     foreign_ops: set[str] = field(default_factory=set)  # named here, and left out of `calls`

@@ -9,7 +9,7 @@ from vk_sdpa.calls import DeviceLike
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.graph.files import Source, read_methods
 from vk_sdpa.graph.interpreter import DEFAULT_MAX_BYTES, Interpreter
-from vk_sdpa.graph.model import Array, Graph, Tensor, Value
+from vk_sdpa.graph.model import Graph, HostArray, Tensor, Value
 
 
 def load(
@@ -39,7 +39,7 @@ class Program:
     def __repr__(self) -> str:
         return f"<Program ({_listed(self._graph.inputs)}) -> ({_listed(self._graph.outputs)})>"
 
-    def run(self, *inputs: Any) -> list[Array]:
+    def run(self, *inputs: Any) -> list[HostArray]:
         """Takes the method's inputs in order, and returns its outputs. Caches carry over."""
         declared = self._graph.inputs
         if len(inputs) != len(declared):
@@ -56,7 +56,7 @@ class Program:
         self._interpreter.reset()
 
 
-def _checked(index: int, given: Any, declared: Value) -> Array:
+def _checked(index: int, given: Any, declared: Value) -> HostArray:
     array = host.numbers(given, f"input {index}", kinds="bfiuV")
     if not isinstance(declared, Tensor):
         if array.size != 1 or array.dtype.kind not in "iu":
@@ -83,7 +83,7 @@ def _checked(index: int, given: Any, declared: Value) -> Array:
     return array
 
 
-def _described(array: Array) -> str:
+def _described(array: HostArray) -> str:
     return str(Tensor(shape=array.shape, dtype=array.dtype))
 
 

@@ -12,7 +12,7 @@ from vk_sdpa.errors import ProgramError
 from vk_sdpa.graph import blob_format, reading
 from vk_sdpa.graph.blob_reader import BlobReader
 from vk_sdpa.graph.generated import pte
-from vk_sdpa.graph.model import OPS_BY_TORCH_NAME, Array, Graph, Opaque, Tensor, Value
+from vk_sdpa.graph.model import OPS_BY_TORCH_NAME, Graph, HostArray, Opaque, Tensor, Value
 
 MAGIC = b"ET12"
 
@@ -159,7 +159,7 @@ class _Method:
             return dataclasses.replace(tensor, read=lambda: self._constant(table, tensor))
         return tensor
 
-    def _constant(self, table: Any, tensor: Tensor) -> Array:
+    def _constant(self, table: Any, tensor: Tensor) -> HostArray:
         with reading.reporting_damage():
             order = self._entries(table.DimOrder, table.DimOrderLength())
             if sorted(order) != list(range(len(tensor.shape))):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vk_sdpa.errors import Error, ProgramError
-from vk_sdpa.graph.model import Array, Call, Op, Opaque, Symbol, Tensor, Value
+from vk_sdpa.graph.model import HostArray, Op, Opaque, OpCall, Symbol, Tensor, Value
 
 T = TypeVar("T")
 
@@ -100,7 +100,7 @@ def shape(table: Any) -> tuple[int, ...]:
     return sizes
 
 
-def view_as(data: memoryview, tensor: Tensor) -> Array:
+def view_as(data: memoryview, tensor: Tensor) -> HostArray:
     stored = section(data, 0, tensor.nbytes, f"the data of a {tensor} tensor")
     return np.frombuffer(stored, tensor.dtype).reshape(tensor.shape)
 
@@ -134,13 +134,13 @@ class Slots:
         self[index] = value
         return value
 
-    def call(self, op: Op, indices: Sequence[int]) -> Call:
+    def call(self, op: Op, indices: Sequence[int]) -> OpCall:
         """`indices` are the op's arguments, then its result."""
         *args, result = indices or [0]
         if len(args) != len(op.parameters):
             raise too_new(f"{op.torch_name} has {len(args)} arguments, not {len(op.parameters)}")
         values = {key: self[index] for key, index in zip(op.parameters, args, strict=True)}
-        return Call(op, values, self.define(result))
+        return OpCall(op, values, self.define(result))
 
     def _decode(self, stored: Any) -> Value:
         tag, schema = stored.ContentType(), self._schema

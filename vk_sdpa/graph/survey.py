@@ -11,9 +11,9 @@ from vk_sdpa.calls import DeviceLike, find_device
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentTypeError
 from vk_sdpa.graph.files import Source, read_methods
-from vk_sdpa.graph.model import Array, Op, Tensor
+from vk_sdpa.graph.model import HostArray, Op, Tensor
 from vk_sdpa.graph.reading import damaged
-from vk_sdpa.graph.schedule import Attention, make_schedule
+from vk_sdpa.graph.recipe import Attention, make_recipe
 from vk_sdpa.operators import explain
 
 # Planning takes time in proportion to the problem, and a damaged file can declare any size.
@@ -27,7 +27,7 @@ class _Operand:
     shape: tuple[int, ...]  # heads first
     dtype: np.dtype[Any]
 
-    def zeros(self, rows: slice = slice(None)) -> Array:
+    def zeros(self, rows: slice = slice(None)) -> HostArray:
         whole = Tensor(shape=self.shape, dtype=self.dtype).zeros()
         return whole[(None,) * (4 - whole.ndim)][:, :, rows]
 
@@ -52,7 +52,7 @@ def survey(source: Source, device: DeviceLike = None) -> list[dict[str, Any]]:
     cache_bytes: Counter[_Kind] = Counter()
     for method, graph in read_methods(source).items():
         counted: set[Tensor] = set()  # layers may share a cache
-        for step in make_schedule(graph).attentions:
+        for step in make_recipe(graph).attentions:
             kind = _kind(method, step)
             counts[kind] += 1
             caches = {step.k, step.v} - counted if step.cached else set()

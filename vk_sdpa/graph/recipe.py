@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vk_sdpa.graph.model import Call, Graph, Op, Symbol, Tensor, Value
+from vk_sdpa.graph.model import Graph, Op, OpCall, Symbol, Tensor, Value
 from vk_sdpa.graph.reading import damaged
 
 Integer = int | Symbol | Tensor  # a Tensor here holds one element
@@ -37,10 +37,10 @@ class Attention:
 
 
 @dataclass
-class Schedule:
-    """The Calls among the steps compute integers."""
+class Recipe:
+    """The OpCalls among the steps compute integers."""
 
-    steps: list[Attention | Call] = field(default_factory=list)
+    steps: list[Attention | OpCall] = field(default_factory=list)
     foreign_ops: set[str] = field(default_factory=set)
 
     @property
@@ -57,9 +57,9 @@ class Schedule:
         return {value for value in values if isinstance(value, Tensor)}
 
 
-def operands(step: Attention | Call) -> list[Value]:
+def operands(step: Attention | OpCall) -> list[Value]:
     """What a step reads on the host, which leaves out its caches."""
-    if isinstance(step, Call):
+    if isinstance(step, OpCall):
         return list(step.args.values())
     values: list[Value] = [step.q, step.position, step.mask]
     if step.update:
@@ -67,8 +67,8 @@ def operands(step: Attention | Call) -> list[Value]:
     return values if step.cached else [*values, step.k, step.v]
 
 
-def make_schedule(graph: Graph) -> Schedule:
-    return _Scheduler(graph).schedule
+def make_recipe(graph: Graph) -> Recipe:
+    return _Recogniser(graph).recipe
 
 
 def is_integer(value: Value) -> bool:
@@ -77,9 +77,9 @@ def is_integer(value: Value) -> bool:
     return type(value) is int or isinstance(value, Symbol)
 
 
-class _Scheduler:
+class _Recogniser:
     def __init__(self, graph: Graph) -> None:
-        self.schedule = Schedule(foreign_ops=set(graph.foreign_ops))
+        self.recipe = Recipe(foreign_ops=set(graph.foreign_ops))
         self._caches = {call.args["cache"] for call in graph.calls if "cache" in call.args}
         self._caches |= {
             call.args[key]
@@ -87,27 +87,27 @@ class _Scheduler:
             if call.op is Op.SDPA_WITH_KV_CACHE
             for key in ("k", "v")
         }
-        self._pending: dict[Value, Call] = {}  # updates that wait for the op that reads the cache
+        self._pending: dict[Value, OpCall] = {}  # updates that wait for the op that reads the cache
         for call in graph.calls:
             self._add(call)
         if self._pending:
             self._refuse(Op.UPDATE_CACHE, "apart from an attention on its K and V")
 
-    def _add(self, call: Call) -> None:
+    def _add(self, call: OpCall) -> None:
         if call.op in _DESCRIBED_BUT_NOT_RUN:
-            self.schedule.foreign_ops.add(call.op.torch_name)
+            self.recipe.foreign_ops.add(call.op.torch_name)
         if call.op is Op.UPDATE_CACHE:
             if call.args["cache"] in self._pending:
                 self._refuse(call.op, "twice in a row on one cache")
             self._pending[call.args["cache"]] = call
         elif call.op in _ATTENTION_OPS:
-            self.schedule.steps.append(self._attention(call))
+            self.recipe.steps.append(self._attention(call))
         elif is_integer(call.result) and type(call.result) is not int:
-            self.schedule.steps.append(call)
+            self.recipe.steps.append(call)
         elif call.op not in _DESCRIBED_BUT_NOT_RUN:
             self._refuse(call.op, "with a result that is no integer")
 
-    def _attention(self, call: Call) -> Attention:
+    def _attention(self, call: OpCall) -> Attention:
         op, args = call.op, call.args
         q, k, v = (_tensor(call, key) for key in ("q", "k", "v"))
         result = call.result
@@ -137,7 +137,7 @@ class _Scheduler:
             scale=None if scale is None else float(scale),
         )
 
-    def _update(self, call: Call) -> Update | None:
+    def _update(self, call: OpCall) -> Update | None:
         k, v = call.args["k"], call.args["v"]
         if call.op is Op.SDPA_WITH_KV_CACHE:
             if k in self._pending or v in self._pending:
@@ -152,24 +152,24 @@ class _Scheduler:
         return Update(_new(of_k, "new"), _new(of_v, "new"), _integer(of_k, "position"))
 
     def _refuse(self, op: Op, circumstance: str) -> None:
-        self.schedule.foreign_ops.add(f"{op.torch_name} {circumstance}")
+        self.recipe.foreign_ops.add(f"{op.torch_name} {circumstance}")
 
 
-def _tensor(call: Call, key: str) -> Tensor:
+def _tensor(call: OpCall, key: str) -> Tensor:
     value = call.args[key]
     if not isinstance(value, Tensor):
         raise damaged(f"the {key} of {call.op.torch_name} is {value}, not a tensor")
     return value
 
 
-def _new(call: Call, key: str) -> Tensor:
+def _new(call: OpCall, key: str) -> Tensor:
     tensor = _tensor(call, key)
     if len(tensor.shape) != 4:
         raise damaged(f"{call.op.torch_name} writes a {tensor} to a cache")
     return tensor
 
 
-def _integer(call: Call, key: str) -> Integer:
+def _integer(call: OpCall, key: str) -> Integer:
     value = call.args[key]
     if isinstance(value, float) and value.is_integer():
         return int(value)
