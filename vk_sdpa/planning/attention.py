@@ -10,7 +10,7 @@ from vk_sdpa.planning.selection import Choice
 
 
 def plan_attention(call: Call, device: DeviceInfo, choice: Choice) -> Plan:
-    builder = Builder(device)
+    builder = Builder(device, call.shift)
     placement = Placement(builder, call)
     if placement.views.get("lse", placement.views["result"]).size:
         schedule = Passes if choice.tiling.config.route == "split" else Fused

@@ -25,9 +25,9 @@ class Array(NamedTuple):
 
 
 class Builder:
-    def __init__(self, device: DeviceInfo) -> None:
-        self.device = device
-        self.shift = 0  # of every query's position, in a piece of a larger call
+    def __init__(self, device: DeviceInfo, shift: int = 0) -> None:
+        """`shift` moves every query's position, in a piece of a larger call."""
+        self.device, self._shift = device, shift
         self.may_skip_work = False
         self._stages: list[list[Dispatch]] = [[]]
         self._jobs: list[bytes] = []
@@ -96,7 +96,7 @@ class Builder:
         bindings = {**bindings, JOB: Binding(PARAMETERS_BUFFER, JOB_BYTES * len(self._jobs))}
         slots = tuple(bindings.get(slot) for slot in BINDINGS)
         self._stages[-1].append(Dispatch(kernel, slots, workgroups, len(self._jobs)))
-        first_position = job.get("first_position", 0) + self.shift
+        first_position = job.get("first_position", 0) + self._shift
         self._jobs.append(pack_job({**job, "first_position": first_position}))
         self._flops.append(flops)
 

@@ -32,7 +32,6 @@ class Placement:
 
     def __init__(self, builder: Builder, call: Call) -> None:
         self._builder, self._call = builder, call
-        builder.shift = call.shift
         self.views: dict[str, View] = {}
         self.copies: list[str] = []
         if "new_k" in call.arrays:
