@@ -1,7 +1,10 @@
 """vk_sdpa.load on files from our exporter and from the stock ones."""
 
+import gc
+import mmap
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -100,6 +103,30 @@ def test_the_file_may_change_after_loading(tmp_path):
     path.write_bytes(b"")
     program.reset()
     check_step(program, cases.primed_step(position=5))
+
+
+@pytest.mark.parametrize(
+    "name", ["primed", "stock_cpu_primed", "stock_vulkan", "stock_vulkan_constant_mask"]
+)
+def test_a_program_holds_neither_its_file_nor_its_bytes(monkeypatch, request, name):
+    mappings = weakref.WeakSet()
+
+    class Watched(mmap.mmap):
+        def __init__(self, *arguments, **options):
+            mappings.add(self)
+
+    monkeypatch.setattr(mmap, "mmap", Watched)
+    request.addfinalizer(gc.enable)
+    gc.disable()  # the release must not wait for a collection
+    path = PROGRAMS / f"{name}.pte"
+    data = bytearray(path.read_bytes())
+
+    programs = load(path), load(data)
+
+    assert not mappings
+    data.clear()
+    for program in programs:
+        program.reset()
 
 
 @pytest.mark.parametrize(

@@ -37,10 +37,10 @@ class BlobReader:
         if (version := reading.name(self._root.Version())) != blob_format.GRAPH_VERSION:
             raise reading.too_new(f"a delegate's graph has version {version!r}")
 
-        self._raw_bytes = reading.section(data, raw_start, raw_size, "a delegate's data")
-        self._named_data = named_data
+        raw_bytes = reading.section(data, raw_start, raw_size, "a delegate's data")
+        tensors = _Tensors(self._root, raw_bytes, named_data)
         self._budget = budget
-        self._slots = reading.Slots(self._root, blob, self._tensor)
+        self._slots = reading.Slots(self._root, blob, tensors.decode)
         self.input_slots = budget.entries(self._root.Inputs, self._root.InputsLength())
         self.output_slots = budget.entries(self._root.Outputs, self._root.OutputsLength())
 
@@ -65,7 +65,14 @@ class BlobReader:
                 graph.foreign_ops.add(name)
         return [self._slots[slot] for slot in self.output_slots]
 
-    def _tensor(self, table: Any) -> Value:
+
+class _Tensors:
+    """Apart from the reader, since a cycle through its slots would keep the file open."""
+
+    def __init__(self, root: Any, raw_bytes: memoryview, named_data: NamedData) -> None:
+        self._root, self._raw_bytes, self._named_data = root, raw_bytes, named_data
+
+    def decode(self, table: Any) -> Value:
         # Under force_fp16 the two types differ only for tensors that the host passes in or out.
         dtypes = blob_format.DTYPES
         dtype = dtypes.get(table.HostDtype(), dtypes.get(table.Dtype()))

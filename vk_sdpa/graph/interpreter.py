@@ -31,7 +31,7 @@ _INTEGER_OPS: dict[Op, Callable[..., Any]] = {
 
 
 class Interpreter:
-    """Owns the KV caches of one loaded graph. Once made, it never reads the file again."""
+    """Owns the KV caches of one loaded graph. Once made, neither of them holds the file."""
 
     def __init__(
         self,
@@ -48,6 +48,7 @@ class Interpreter:
             tensor: tensor.read().copy() for tensor in recipe.operands if tensor.read
         }
         self._initial_contents = {(k, v): _initial_contents(k, v) for k, v in recipe.cache_pairs}
+        graph.release_source()
         self._caches: dict[Tensor, KVCache] = {}
         self.reset()
 

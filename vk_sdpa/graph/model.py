@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 HostArray = NDArray[Any]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Tensor:
     """A tensor in a graph. Tensors are equal only to themselves, so each has its own state."""
 
@@ -102,3 +102,10 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     calls: list[OpCall] = field(default_factory=list)
     foreign_ops: set[str] = field(default_factory=set)  # named here, and left out of `calls`
+
+    def release_source(self) -> None:
+        """Drops every tensor's `read`, which holds the file open or the caller's bytes in place."""
+        for call in self.calls:
+            for value in call.args.values():
+                if isinstance(value, Tensor):
+                    value.read = None

@@ -61,7 +61,26 @@ class _File:
         index = self._named_segments.get(key)
         return None if index is None else self._segment(index)
 
-    def tensor_data(self, table: Any) -> memoryview:
+    def tensor(self, table: Any) -> Value:
+        dtype = DTYPES.get(table.ScalarType())
+        if dtype is None:
+            return Opaque(f"a tensor of type {table.ScalarType()}")
+        tensor = Tensor(shape=reading.shape(table), dtype=dtype, dynamic=table.Dynamism() != 0)
+        storage = table.Storage()
+        if table.DataIndex() or (storage and storage.IsExternal()):
+            return dataclasses.replace(tensor, read=lambda: self._constant(table, tensor))
+        return tensor
+
+    def _constant(self, table: Any, tensor: Tensor) -> HostArray:
+        with reading.reporting_damage():
+            order = self.budget.entries(table.DimOrder, table.DimOrderLength())
+            if sorted(order) != list(range(len(tensor.shape))):
+                raise reading.damaged(f"a {tensor} tensor has a wrong order of axes")
+            in_memory = dataclasses.replace(tensor, shape=tuple(tensor.shape[i] for i in order))
+            data = reading.view_as(self._tensor_data(table), in_memory)
+            return data.transpose(tuple(np.argsort(order)))
+
+    def _tensor_data(self, table: Any) -> memoryview:
         root, index, storage = self.root, table.DataIndex(), table.Storage()
         if storage and storage.IsExternal():
             raise ProgramError(
@@ -98,7 +117,7 @@ class _Method:
         self._file = file
         self._table = table
         self._entries = file.budget.entries
-        self._slots = reading.Slots(table, pte, self._tensor)
+        self._slots = reading.Slots(table, pte, file.tensor)
         self._graph = Graph()
         self._operators = [
             (reading.name(operator.Name()), reading.name(operator.Overload()))
@@ -148,22 +167,3 @@ class _Method:
         results = reader.inline(self._graph, [self._slots[slot] for slot in args[:inputs]])
         for slot, result in zip(args[inputs:], results, strict=True):
             self._slots[slot] = result
-
-    def _tensor(self, table: Any) -> Value:
-        dtype = DTYPES.get(table.ScalarType())
-        if dtype is None:
-            return Opaque(f"a tensor of type {table.ScalarType()}")
-        tensor = Tensor(shape=reading.shape(table), dtype=dtype, dynamic=table.Dynamism() != 0)
-        storage = table.Storage()
-        if table.DataIndex() or (storage and storage.IsExternal()):
-            return dataclasses.replace(tensor, read=lambda: self._constant(table, tensor))
-        return tensor
-
-    def _constant(self, table: Any, tensor: Tensor) -> HostArray:
-        with reading.reporting_damage():
-            order = self._entries(table.DimOrder, table.DimOrderLength())
-            if sorted(order) != list(range(len(tensor.shape))):
-                raise reading.damaged(f"a {tensor} tensor has a wrong order of axes")
-            in_memory = dataclasses.replace(tensor, shape=tuple(tensor.shape[i] for i in order))
-            data = reading.view_as(self._file.tensor_data(table), in_memory)
-            return data.transpose(tuple(np.argsort(order)))
