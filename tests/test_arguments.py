@@ -63,6 +63,8 @@ WRONG_TYPES = [
     ({"mask": np.ones(5, np.int64)}, "mask is int64"),
     ({"mask": np.ones(5)}, "mask is float64"),
     ({"scale": "big"}, "scale is 'big'"),
+    ({"scale": "1"}, "scale is '1'"),
+    ({"softcap": True}, "softcap is True"),
     ({"softcap": [1, 2]}, "softcap is"),
     ({"sinks": ["a"] * 4}, "sinks holds"),
     ({"sinks": [[1], [2, 3]]}, "sinks is not an array"),
@@ -109,6 +111,15 @@ def test_a_wrong_argument_is_named_before_anything_runs(device, call, error, cha
 def test_forcing_a_config_that_cannot_run_says_why(case, config, reason):
     with pytest.raises(vk_sdpa.UnsupportedConfig, match=reason):
         vk_sdpa.attention(*case.inputs(), config=config)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [(4, 4.0), (1, True), ((3, 0), (3.0, 0)), ((3, 0), [3, False])], ids=str
+)
+def test_a_wrong_window_is_refused_even_after_one_that_equals_it(right, wrong):
+    vk_sdpa.attention(Q, K, V, window=right)
+    with pytest.raises(vk_sdpa.ArgumentError, match="window is"):
+        vk_sdpa.attention(Q, K, V, window=wrong)
 
 
 def test_the_config_argument_outranks_the_environment(monkeypatch):

@@ -24,7 +24,7 @@ class Options(NamedTuple):
 
     causal: Any
     scale: float | None
-    window: Any
+    window: tuple[int, int] | None  # from `window_sides`
     softcap: float | None
     return_lse: bool
     config: str | None
@@ -85,6 +85,35 @@ def describe(arrays: Mapping[str, Array], options: Options) -> Call:
         out_overlaps_input=options.out_overlaps_input,
         scales_share_a_buffer=options.scales_share_a_buffer,
         shift=options.shift,
+    )
+
+
+def window_sides(window: Any) -> tuple[int, int]:
+    """The keys visible to the left and right. Checked before it keys a plan, where 4.0 equals 4."""
+    if isinstance(window, (tuple, list)):
+        if len(window) == 2:
+            return _side(window[0], window), _side(window[1], window)
+    elif _is_integer(window):
+        return _side(int(window) - 1, window), 0
+    raise _wrong_window(window)
+
+
+def _side(side: Any, window: Any) -> int:
+    if side is None:
+        return UNBOUNDED
+    if not _is_integer(side) or side < 0:
+        raise _wrong_window(window)
+    return int(side) if side < UNBOUNDED else UNBOUNDED
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def _wrong_window(window: Any) -> ArgumentError:
+    return ArgumentError(
+        f"window is {window!r}. Give a whole number of keys from 1 up, or (left, right), where "
+        "each is a count from 0 up, or None for no bound."
     )
 
 
@@ -164,25 +193,13 @@ def _check_extras(
             )
 
 
-def _visibility(causal: Any, window: Any) -> tuple[int, int, bool]:
+def _visibility(causal: Any, window: tuple[int, int] | None) -> tuple[int, int, bool]:
     """A Problem's `left`, `right` and `from_end`."""
     if not isinstance(causal, Hashable) or causal not in (False, True, "bottom_right", "top_left"):
         raise ArgumentError(
             f"causal is {causal!r}, and must be False, True, 'bottom_right' or 'top_left'."
         )
-    sides = (None, None) if window is None else window
-    if isinstance(window, Integral):
-        sides = int(window) - 1, 0
-    if not (
-        isinstance(sides, tuple)
-        and len(sides) == 2
-        and all(side is None or (isinstance(side, Integral) and int(side) >= 0) for side in sides)
-    ):
-        raise ArgumentError(
-            f"window is {window!r}. Give a number of keys from 1 up, or (left, right), where each "
-            "is a count from 0 up, or None for no bound."
-        )
-    left, right = (UNBOUNDED if side is None else min(int(side), UNBOUNDED) for side in sides)
+    left, right = window or (UNBOUNDED, UNBOUNDED)
     return left, 0 if causal else right, bool(causal != "top_left")
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from vk_sdpa import host, tuning, verify
-from vk_sdpa.arguments import Options, describe
+from vk_sdpa.arguments import Options, describe, window_sides
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import AnyArray, Device, all_described, default_device, plan_key
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
@@ -25,6 +26,8 @@ from vk_sdpa.planning.view import F32
 from vk_sdpa.quantized import Quantized
 
 DeviceLike = Device | int | str | None
+
+_NOT_NUMBERS = str, bytes, bool, np.bool_  # although float() takes them
 
 
 def find_device(device: DeviceLike, *arrays: object) -> Device:
@@ -114,7 +117,7 @@ class Request:
         self.options = Options(
             causal,
             scale if scale is None else _number(scale, "scale"),
-            tuple(window) if isinstance(window, list) else window,
+            window if window is None else window_sides(window),
             softcap if softcap is None else _number(softcap, "softcap"),
             bool(return_lse),
             str(config) if config is not None else config_from_environment(),
@@ -214,10 +217,12 @@ def _trial(device: Device, q: Any, k: Any, v: Any, **options: Any) -> Any:
 
 
 def _number(value: Any, name: str) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise ArgumentTypeError(f"{name} is {value!r}, and must be one number.") from None
+    if type(value) is float:
+        return value
+    if not isinstance(value, _NOT_NUMBERS):
+        with suppress(TypeError, ValueError, RuntimeError):
+            return float(value)
+    raise ArgumentTypeError(f"{name} is {value!r}, and must be one number.")
 
 
 def _lengths(kv_lengths: Any, keys: int) -> AnyArray:

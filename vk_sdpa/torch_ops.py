@@ -21,7 +21,11 @@ _PER_HEAD_OR_BATCH = "sinks", "alibi_slopes", "kv_lengths"
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """Breaks the graph for arguments that an operator cannot take, such as a DeviceArray."""
     causal, window, device, out = (options[name] for name in ("causal", "window", "device", "out"))
-    if isinstance(device, Device) or not _all_tensors(q, k, v, options["mask"], out):
+    if (
+        isinstance(device, Device)
+        or isinstance(window, (bool, float))  # for the ordinary call to refuse
+        or not _all_tensors(q, k, v, options["mask"], out)
+    ):
         return outside_the_graph(operators.attention, q, k, v, **options)
     left, right = (window - 1, 0) if isinstance(window, int) else window or (None, None)
     sinks, slopes, lengths = (
