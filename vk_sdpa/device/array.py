@@ -7,12 +7,12 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.exceptions import AxisError
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from vk_sdpa.device.memory import Buffer
-from vk_sdpa.errors import ArgumentError, ArgumentTypeError
+from vk_sdpa.errors import ArgumentError, ArgumentTypeError, Error
 from vk_sdpa.planning.view import DType, Shape, View
 from vk_sdpa.tracing import untraced
 
@@ -43,6 +43,8 @@ class DeviceArray:
         self.ndim = len(view.shape)
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError(f"{self!r} has no axes, and so no length.")
         return self.shape[0]
 
     def __repr__(self) -> str:
@@ -92,10 +94,7 @@ class DeviceArray:
         return self._like(operator.methodcaller("transpose", *axes))
 
     def swapaxes(self, first: int, second: int) -> DeviceArray:
-        order = list(range(self.ndim))
-        first, second = (normalize_axis_index(axis, self.ndim) for axis in (first, second))
-        order[first], order[second] = second, first
-        return self.transpose(order)
+        return self._like(operator.methodcaller("swapaxes", first, second))
 
     def reshape(self, *shape: Any) -> DeviceArray:
         """Never copies: a shape that the strides do not allow is an error."""
@@ -106,14 +105,19 @@ class DeviceArray:
 
     def _like(self, rearrange: Any) -> DeviceArray:
         """Lets numpy work out the strides, on an array of bytes that is never read."""
+        kind: type[Error]
         try:
             result = rearrange(as_strided(np.empty(0, np.uint8), self.shape, self.view.strides))
+        except TypeError as error:
+            kind, reason = ArgumentTypeError, f"{error}. Give integers."
+        except (AxisError, OverflowError) as error:
+            kind, reason = ArgumentError, f"{error}."
         except ValueError as error:
-            message = f"no such view of {self!r}: {error} Rearrange it in numpy, then upload it."
+            kind, reason = ArgumentError, f"{error} Rearrange it in numpy, then upload it."
         else:
             return self._with(self.view._replace(shape=result.shape, strides=result.strides))
         # Out here it holds none of numpy's frames, where a debugger would print that array.
-        raise ArgumentError(message)
+        raise kind(f"no such view of {self!r}: {reason}")
 
     def _with(self, view: View) -> DeviceArray:
         return DeviceArray(self.device, self._lease, view)
