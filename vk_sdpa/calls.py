@@ -18,7 +18,7 @@ from vk_sdpa.pieces import Arrays, Piece, Pieces
 from vk_sdpa.planning.attention import plan_attention
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.info import DeviceInfo
-from vk_sdpa.planning.placement import SCALES
+from vk_sdpa.planning.placement import SCALES, Call
 from vk_sdpa.planning.plan import Plan
 from vk_sdpa.planning.selection import choose
 from vk_sdpa.planning.space import TooLarge
@@ -127,12 +127,7 @@ class Request:
 
     def explain(self, absent: DeviceInfo | None = None) -> Plan:
         """The plan, on the call's device or on one that is only described."""
-        device = self.device
-        try:
-            return _explain(device, self.arrays, self.options, absent)
-        except TooLarge:
-            pieces = self._pieces(absent or device.info)
-        return pieces.explain(lambda piece: _explain(device, piece.arrays, piece.options, absent))
+        return explain_whole(absent or self.device, Piece(self.arrays, self.options, self.kv_len))
 
     def plan(self) -> Plan:
         """The cached plan of a call that runs in one piece."""
@@ -146,11 +141,9 @@ class Request:
                 self.whole_plan = self.plan()
                 return device.run_attention(self.whole_plan, self.arrays, self.kv_len)
             except TooLarge:
-                self.whole_plan, pieces = None, self._pieces(device.info)
+                self.whole_plan = None
+                pieces = Pieces(Piece(self.arrays, self.options, self.kv_len), device.info)
             return pieces.run(device, lambda piece: _run(device, *piece))
-
-    def _pieces(self, device: DeviceInfo) -> Pieces:
-        return Pieces(Piece(self.arrays, self.options, self.kv_len), device)
 
     def results(self) -> Any:
         out = self._like_q(self.arrays["out"]) if self._out is None else self._out
@@ -178,14 +171,24 @@ def _plan(device: Device, arrays: Arrays, options: Options) -> Plan:
     return plan
 
 
-def _explain(
-    device: Device, arrays: Arrays, options: Options, absent: DeviceInfo | None = None
-) -> Plan:
-    call = describe(all_described(arrays), options)
-    forced = Config.parse(options.config) if options.config is not None else None
-    if absent:
-        return plan_attention(call, absent, choose(call.problem, absent, forced))
-    problem = call.problem
+def explain_whole(device: Device | DeviceInfo, whole: Piece) -> Plan:
+    """The plan of a call, which may have to run in pieces."""
+    try:
+        return _explain(device, whole.arrays, whole.options)
+    except TooLarge:
+        pieces = Pieces(whole, device.info if isinstance(device, Device) else device)
+    return pieces.explain(lambda piece: _explain(device, piece.arrays, piece.options))
+
+
+def _explain(device: Device | DeviceInfo, arrays: Arrays, options: Options) -> Plan:
+    return plan_call(device, describe(all_described(arrays), options), options.config)
+
+
+def plan_call(device: Device | DeviceInfo, call: Call, config: str | None) -> Plan:
+    """A device that is only described has no tuned entries, and no verdicts."""
+    problem, forced = call.problem, None if config is None else Config.parse(config)
+    if isinstance(device, DeviceInfo):
+        return plan_attention(call, device, choose(problem, device, forced))
     choice = choose(
         problem,
         device.info,

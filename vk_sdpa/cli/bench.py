@@ -1,6 +1,5 @@
 """`vk-sdpa bench`"""
 
-import os
 from collections.abc import Iterator
 from functools import cache
 from typing import Annotated, Any, NamedTuple
@@ -13,7 +12,7 @@ from vk_sdpa.bench.measure import measure
 from vk_sdpa.bench.suites import EXECUTORCH, NO_MATRIX_SUITE
 from vk_sdpa.bench.targets import cases_of, is_shape, shrunk
 from vk_sdpa.bench.workload import Workload
-from vk_sdpa.calls import find_device
+from vk_sdpa.calls import config_from_environment, find_device
 from vk_sdpa.cases import Case
 from vk_sdpa.cli.output import (
     TARGETS_HELP,
@@ -112,7 +111,7 @@ def _items(
 
 def _require_legal(items: list[Item]) -> None:
     """Names a config that cannot run, before anything is measured."""
-    setting = os.environ.get("VK_SDPA_CONFIG")
+    setting = config_from_environment()
     unforced = Config.parse(setting) if setting else None
     for item in items:
         for config in item.configs:

@@ -1,33 +1,23 @@
 """`vk-sdpa explain`"""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from vk_sdpa import tuning, verify
 from vk_sdpa.bench.suites import MODELS, SUITES
-from vk_sdpa.calls import find_device
+from vk_sdpa.calls import plan_call
 from vk_sdpa.cases import Case
+from vk_sdpa.cli.described import AnyDeviceOption, present_or_described
 from vk_sdpa.cli.output import JsonOption, print_json
-from vk_sdpa.errors import ArgumentError, DeviceError
-from vk_sdpa.planning.attention import plan_attention
-from vk_sdpa.planning.config import Config
-from vk_sdpa.planning.described import DESCRIBED
-from vk_sdpa.planning.placement import Call
+from vk_sdpa.errors import ArgumentError
 from vk_sdpa.planning.plan import Plan
-from vk_sdpa.planning.selection import choose
 
-NAMES = ", ".join(DESCRIBED)
 MAX_BYTES = 256 << 30  # planning takes time in proportion to the arrays
 
 
 def explain(
     shape: Annotated[str, typer.Argument(help="A shape such as 1,32/8,1x4096,128,causal.")],
-    device: Annotated[
-        str | None,
-        typer.Option(help=f"An index, part of a name, or a device that need not be here: {NAMES}."),
-    ] = None,
+    device: AnyDeviceOption = None,
     config: Annotated[
         str | None, typer.Option(envvar="VK_SDPA_CONFIG", help="Force this config.")
     ] = None,
@@ -36,12 +26,8 @@ def explain(
     """Show which kernel a shape gets, and why. Runs nothing."""
     case = _one_case(shape)
     case.require_within(MAX_BYTES)
-    call, forced = case.call(), None if config is None else Config.parse(config)
-    if info := DESCRIBED.get((device or "").lower()):
-        info = replace(info, name=f"{info.name} (described)")
-        plan = plan_attention(call, info, choose(call.problem, info, forced))
-    else:
-        plan = _on_present_device(call, device, forced)
+    call = case.call()
+    plan = plan_call(present_or_described(device), call, config)
     if as_json:
         print_json(_document(plan))
     else:
@@ -58,21 +44,6 @@ def _one_case(text: str) -> Case:
             f"explain takes one shape. `vk-sdpa inspect {text}` shows those of a program."
         )
     return Case.parse(text)
-
-
-def _on_present_device(call: Call, selector: str | None, forced: Config | None) -> Plan:
-    try:
-        device = find_device(selector)
-    except (ArgumentError, DeviceError) as error:
-        raise type(error)(f"{error} Or give --device a described one: {NAMES}.") from error
-    choice = choose(
-        call.problem,
-        device.info,
-        forced,
-        tuning.lookup(device, call.problem),
-        lambda tiling: verify.verdict(device, call.problem, tiling) is False,
-    )
-    return plan_attention(call, device.info, choice)
 
 
 def _document(plan: Plan) -> dict[str, Any]:
