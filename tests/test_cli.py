@@ -236,6 +236,20 @@ def test_explain_needs_no_driver_for_a_described_device():
     assert "Traceback" not in present.stderr
 
 
+def test_inspect_needs_no_driver():
+    arguments = "inspect", PROGRAMS / "format_v1.pte", "--json"
+    described = without_a_driver(*arguments, "--device", "adreno-740")
+    unnamed = without_a_driver(*arguments)
+    explained = output_of("explain", "1,8/2,1x16,64,causal,f32", "--device", "adreno-740", "--json")
+
+    assert described.returncode == unnamed.returncode == 0
+    (row,) = json.loads(described.stdout)
+    assert row["decode"] == explained["config"]
+    assert json.loads(unnamed.stdout) == [row | {"prefill": "no device", "decode": "no device"}]
+    assert "no configs, because no Vulkan" in unnamed.stderr
+    assert "adreno-740" in unnamed.stderr
+
+
 @pytest.mark.parametrize(
     ("device_id", "architecture"),
     [(0x56A0, ""), (0xE20B, "xe2"), (0xB640, ""), (0xD740, "xe2/xe3"), (0xD750, "xe2/xe3/xe3p")],

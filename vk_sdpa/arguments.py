@@ -22,14 +22,14 @@ LARGEST_F32 = float(np.finfo(np.float32).max)
 class Options(NamedTuple):
     """Everything about a call that is not an array. With the arrays' signatures, it keys a plan."""
 
-    causal: Any
-    scale: float | None
-    window: tuple[int, int] | None  # from `window_sides`
-    softcap: float | None
-    return_lse: bool
-    config: str | None
-    out_overlaps_input: bool
-    scales_share_a_buffer: bool
+    causal: Any = False
+    scale: float | None = None
+    window: tuple[int, int] | None = None  # from `window_sides`
+    softcap: float | None = None
+    return_lse: bool = False
+    config: str | None = None
+    out_overlaps_input: bool = False
+    scales_share_a_buffer: bool = False
     shift: int = 0  # of the queries' positions, in a piece of a larger call
 
 

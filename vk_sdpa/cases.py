@@ -104,16 +104,7 @@ class Case:
             pairs = View.dense(F32, (self.batch, self.kv_heads, self.kv_len, 2))
             for offset, name in enumerate(("k_scale", "v_scale")):
                 views[name] = pairs._replace(shape=(*pairs.shape[:3], 1), offset=offset)
-        options = Options(
-            causal=self.causal,
-            scale=None,
-            window=None,
-            softcap=None,
-            return_lse=False,
-            config=None,
-            out_overlaps_input=False,
-            scales_share_a_buffer=quantized,
-        )
+        options = Options(causal=self.causal, scales_share_a_buffer=quantized)
         return describe({name: Array(view, on_host=False) for name, view in views.items()}, options)
 
     def placeholders(self) -> list[Any]:

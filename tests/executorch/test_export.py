@@ -122,7 +122,7 @@ def test_what_we_cannot_run_stays_with_the_runtime(load_method, caplog, dtype, q
 
     assert caplog.text.count("stays with the runtime") == 1
     assert reason in caplog.text
-    assert survey(program) == []
+    assert survey(program, None) == []
     (out,) = load_method(program).execute(tensors(inputs))
     torch.testing.assert_close(out, sdpa(*tensors(inputs)))
 

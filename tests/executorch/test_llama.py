@@ -28,7 +28,7 @@ def test_prefill_and_decode_match_eager_float64(device, load_method, tmp_path):
     model, path = LlamaForCausalLM(config).eval(), tmp_path / "llama.pte"
     executorch_llm.export(model, path)
 
-    (row,) = survey(path)
+    (row,) = survey(path, None)
     assert row["count"] == LAYERS
     assert row["cache_bytes"] > 0
     assert "a call of XnnpackBackend" in read_methods(path)["forward"].foreign_ops

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import vk_sdpa
 from tests.graph import cases
+from vk_sdpa import default_device
 from vk_sdpa.graph.survey import survey
 
 MEMORY_HEADROOM = 512 << 20
@@ -47,7 +48,7 @@ def mutate(original, rng):
 def try_mutant(data, run):
     """Returns how far the mutant got."""
     with contextlib.suppress(vk_sdpa.Error):
-        survey(data)
+        survey(data, default_device())
     outcome = "refused"
     with contextlib.suppress(vk_sdpa.Error):
         program = vk_sdpa.load(data, max_bytes=1 << 20)

@@ -102,7 +102,7 @@ def test_an_absurd_cache_is_refused_before_any_allocation(device):
     assert device.stats["allocations"] == before
 
 
-def test_an_absurd_shape_is_described_without_planning_it():
+def test_an_absurd_shape_is_described_without_planning_it(device):
     layer = Layer(cache_shape=(1, 2**31 - 1, KV_HEADS, HEAD_DIM))
-    (row,) = survey(layer.blob(*layer.updates, layer.attend()))
+    (row,) = survey(layer.blob(*layer.updates, layer.attend()), device)
     assert row["decode"] == row["prefill"] == "too large to plan"

@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
-from vk_sdpa.cli.output import DeviceOption, JsonOption, print_rows
+from vk_sdpa.cli.described import AnyDeviceOption, present_or_described
+from vk_sdpa.cli.output import JsonOption, print_rows
+from vk_sdpa.errors import DeviceError
 from vk_sdpa.graph.survey import survey
 
 
 def inspect(
     program: Annotated[Path, typer.Argument(help="A .pte file or a Vulkan delegate blob.")],
-    device: DeviceOption = None,
+    device: AnyDeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the attention ops of any ExecuTorch program, without loading its weights.
@@ -19,7 +21,14 @@ def inspect(
     Shapes are upper bounds, in the order batch, heads, length, head size.
     Ops that are alike are listed once, and cache_bytes is their total.
     """
-    rows = survey(program, device)
+    try:
+        chosen = present_or_described(device)
+    except DeviceError as error:
+        if device is not None:
+            raise
+        typer.echo(f"vk-sdpa: there are no configs, because {error}", err=True)
+        chosen = None
+    rows = survey(program, chosen)
     if as_json:
         print_rows(rows, as_json=True)
         return

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from vk_sdpa.calls import DeviceLike, find_device
+from vk_sdpa.arguments import Options
+from vk_sdpa.calls import config_from_environment, explain_whole
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentTypeError
 from vk_sdpa.graph.files import Source, read_methods
 from vk_sdpa.graph.model import HostArray, Op, Tensor
 from vk_sdpa.graph.reading import damaged
 from vk_sdpa.graph.recipe import Attention, make_recipe
-from vk_sdpa.operators import explain
+from vk_sdpa.pieces import Arrays, Piece
+from vk_sdpa.planning.info import DeviceInfo
 
 # Planning takes time in proportion to the problem, and a damaged file can declare any size.
 _MAX_KINDS = 200
@@ -46,8 +48,8 @@ class _Kind:
     decodes: bool  # it may run with a single query
 
 
-def survey(source: Source, device: DeviceLike = None) -> list[dict[str, Any]]:
-    """One row for each kind of op, with the configs that the device would choose."""
+def survey(source: Source, device: Device | DeviceInfo | None) -> list[dict[str, Any]]:
+    """One row for each kind of op, with the configs that the device, if any, would choose."""
     counts: Counter[_Kind] = Counter()
     cache_bytes: Counter[_Kind] = Counter()
     for method, graph in read_methods(source).items():
@@ -60,7 +62,6 @@ def survey(source: Source, device: DeviceLike = None) -> list[dict[str, Any]]:
             counted |= caches
     if len(counts) > _MAX_KINDS:
         raise damaged(f"it has {len(counts):,} kinds of attention op; the limit is {_MAX_KINDS:,}")
-    device = find_device(device)
     return [
         {
             "method": kind.method,
@@ -97,15 +98,20 @@ def _kind(method: str, step: Attention) -> _Kind:
     )
 
 
-def _config(kind: _Kind, queries: slice, device: Device) -> str:
+def _config(kind: _Kind, queries: slice, device: Device | DeviceInfo | None) -> str:
     if kind.op is Op.QUANTIZED_SDPA:
         return "cannot run: quantized"
+    if device is None:
+        return "no device"
     try:
-        mask = kind.mask and kind.mask.zeros(queries)
         q, k, v = kind.q.zeros(queries), kind.k.zeros(), kind.v.zeros()
         scores = math.prod(q.shape[:3]) * k.shape[2]
         if scores > _MAX_PLANNED_SCORES or max(q.nbytes, k.nbytes, v.nbytes) > _MAX_PLANNED_BYTES:
             return "too large to plan"
-        return str(explain(q, k, v, mask=mask, causal=kind.causal, device=device).config)
+        arrays: Arrays = {"q": q, "k": k, "v": v}
+        if kind.mask:
+            arrays["mask"] = kind.mask.zeros(queries)
+        options = Options(causal=kind.causal, config=config_from_environment())
+        return str(explain_whole(device, Piece(arrays, options, k.shape[2])).config)
     except (ValueError, ArgumentTypeError) as error:  # numpy's too, for a shape past its range
         return f"cannot run: {error}"
