@@ -14,7 +14,7 @@ from tests.executorch.models import Cached, Function, export_cached, lower, tens
 from tests.graph import cases
 from tests.graph.cases import CAPACITY, HEAD_DIM, KV_HEADS, Q_HEADS
 from tests.helpers import assert_close
-from vk_sdpa import reference
+from vk_sdpa import ProgramError, load, reference
 from vk_sdpa.executorch import VkSdpaPartitioner
 from vk_sdpa.graph.blob_writer import write_blob
 from vk_sdpa.graph.files import read_methods
@@ -160,3 +160,10 @@ def test_generated_accessors_match_the_schemas():
     for name in script["FLAGS"]:
         stored = (script["GENERATED"] / f"{name}.py").read_text()
         assert stored == script["generate"](name), "run python schema/generate.py"
+
+
+def test_load_sends_a_whole_model_that_is_already_partitioned_to_the_runtime():
+    model = Function(lambda q, k, v: sdpa(q, k, v).sigmoid())
+    program = lower_static(model, cases.random_arrays(*3 * [KV_SHAPE]))
+    with pytest.raises(ProgramError, match=r"sigmoid\. Its attention is already .*register\(\)"):
+        load(program)

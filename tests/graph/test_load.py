@@ -88,6 +88,12 @@ def test_caches_start_from_their_stored_contents_and_reset_returns_there(name):
     check_step(program, cases.primed_step(position=9))
 
 
+def test_a_position_may_be_a_scalar():
+    program = load(FORMAT_V1)
+    for (q, k, v, (position,)), expected in cases.generation([7, 1]):
+        check_step(program, ((q, k, v, int(position)), expected))
+
+
 def test_going_back_to_a_position_overwrites_it():
     program = load(FORMAT_V1)
     for inputs, expected in cases.generation():
@@ -132,8 +138,12 @@ def test_a_program_holds_neither_its_file_nor_its_bytes(monkeypatch, request, na
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [
-        (lambda q, k, v, p: (q, k, v), ArgumentTypeError, r"takes 4 inputs, and got 3"),
-        (lambda q, k, v, p: (q.astype(float), k, v, p), ArgumentTypeError, "Convert it to float32"),
+        (lambda q, k, v, p: (q, k, v), ArgumentTypeError, r"got 3.* up to float32.*\], int64\[1]"),
+        (
+            lambda q, k, v, p: (q.astype(float), k, v, p),
+            ArgumentTypeError,
+            "up to .* it to float32",
+        ),
         (lambda q, k, v, p: (k, q, v, p), ArgumentError, r"input 1 .* up to float32\[1, 8, 2, 64]"),
         (lambda q, k, v, p: (q, k, v, [16]), ArgumentError, "position 16 do not fit"),
         (lambda q, k, v, p: (q, k, v, [-1]), ArgumentError, "position -1 do not fit"),

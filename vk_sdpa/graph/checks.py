@@ -10,7 +10,7 @@ _MAX_OPS_NAMED = 24
 
 
 def check_runnable(graph: Graph, recipe: Recipe, max_bytes: int) -> None:
-    _check_ops(recipe)
+    _check_ops(graph, recipe)
     for attention in recipe.attentions:
         _check_tensors(attention)
     _check_data_flow(graph, recipe)
@@ -23,14 +23,18 @@ def check_runnable(graph: Graph, recipe: Recipe, max_bytes: int) -> None:
         )
 
 
-def _check_ops(recipe: Recipe) -> None:
+def _check_ops(graph: Graph, recipe: Recipe) -> None:
     if names := sorted(recipe.foreign_ops):
         if len(names) > _MAX_OPS_NAMED:
             names[_MAX_OPS_NAMED:] = [f"and {len(names) - _MAX_OPS_NAMED} more"]
+        remedy = (
+            "Its attention is already delegated to vk_sdpa, so"
+            if graph.uses_our_backend
+            else "Export it with vk_sdpa.executorch.VkSdpaPartitioner, and"
+        )
         raise ProgramError(
             f"vk_sdpa runs attention alone, and the program also has: {', '.join(names)}. "
-            "Export it with vk_sdpa.executorch.VkSdpaPartitioner, and run it on ExecuTorch's "
-            "runtime after vk_sdpa.executorch.register()."
+            f"{remedy} run it on ExecuTorch's runtime after vk_sdpa.executorch.register()."
         )
     if not recipe.attentions:
         raise ProgramError("the program has no attention op. `vk-sdpa inspect` lists those it has.")

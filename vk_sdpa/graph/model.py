@@ -102,6 +102,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     calls: list[OpCall] = field(default_factory=list)
     foreign_ops: set[str] = field(default_factory=set)  # named here, and left out of `calls`
+    uses_our_backend: bool = False  # VkSdpaPartitioner exported it
 
     def release_source(self) -> None:
         """Drops every tensor's `read`, which holds the file open or the caller's bytes in place."""

@@ -10,6 +10,7 @@ from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.graph.files import Source, read_methods
 from vk_sdpa.graph.interpreter import DEFAULT_MAX_BYTES, Interpreter
 from vk_sdpa.graph.model import Graph, HostArray, Tensor, Value
+from vk_sdpa.graph.recipe import is_integer
 
 
 def load(
@@ -45,7 +46,7 @@ class Program:
         if len(inputs) != len(declared):
             raise ArgumentTypeError(
                 f"the program takes {len(declared)} inputs, and got {len(inputs)}. "
-                f"Pass these, in order: {_listed(declared)}."
+                f"Pass these, in order: {', '.join(map(_accepted, declared))}."
             )
         arrays = [_checked(index, inputs[index], value) for index, value in enumerate(declared)]
         values = self._interpreter.run(arrays, lambda result, shape: np.empty(shape, result.dtype))
@@ -67,9 +68,11 @@ def _checked(index: int, given: Any, declared: Value) -> HostArray:
     both_integers = array.dtype.kind in "iu" and declared.dtype.kind == "i"
     if array.dtype != declared.dtype and not both_integers:
         raise ArgumentTypeError(
-            f"input {index} is {_described(array)}, and the program takes {declared}. "
+            f"input {index} is {_described(array)}, and the program takes {_accepted(declared)}. "
             f"Convert it to {declared.dtype.name}."
         )
+    if not array.ndim and is_integer(declared):
+        return array.reshape(declared.shape)
     fits = array.ndim == len(declared.shape) and all(
         0 < size <= bound if declared.dynamic else size == bound
         for size, bound in zip(array.shape, declared.shape, strict=True)
@@ -77,10 +80,14 @@ def _checked(index: int, given: Any, declared: Value) -> HostArray:
     if not fits:
         raise ArgumentError(
             f"input {index} is {_described(array)}, and the program takes "
-            f"{'up to ' if declared.dynamic else ''}{declared}. Check the order of the inputs, "
-            "or export with other shapes."
+            f"{_accepted(declared)}. Check the order of the inputs, or export with other shapes."
         )
     return array
+
+
+def _accepted(declared: Value) -> str:
+    is_bound = isinstance(declared, Tensor) and declared.dynamic and not is_integer(declared)
+    return f"up to {declared}" if is_bound else str(declared)
 
 
 def _described(array: HostArray) -> str:

@@ -158,6 +158,7 @@ class _Method:
         if backend not in (blob_format.OUR_BACKEND, blob_format.STOCK_BACKEND):
             self._graph.foreign_ops.add(f"a call of {backend}")
             return
+        self._graph.uses_our_backend |= backend == blob_format.OUR_BACKEND
         data = file.blob(reading.required(delegate.Blob(), "a delegate's blob"))
         reader = BlobReader(data, file.named_data, file.budget)
         args = self._entries(call.Args, call.ArgsLength())
