@@ -169,6 +169,7 @@ def test_shapes_are_read_as_people_type_them(typed, meant):
     ("arguments", "named"),
     [
         (["explain", "1,4,8,8"], "is not a shape"),
+        (["explain", "1,8,64x64,64,fp16"], "unknown word 'fp16'"),
         (["explain", "1,4,8x8,8,f32,f16"], "two types"),
         (["explain", "999999999,64,1x4096,128"], "GiB"),
         (["explain", "1,4/3,8x8,8"], "not a multiple"),

@@ -39,11 +39,14 @@ class Case:
     def parse(cls, text: str) -> Case:
         plain = "".join(text.lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
         match = _PATTERN.fullmatch(plain)
-        words = match[8].split(",")[1:] if match else []
-        if not match or not set(words) <= {"causal", *Q_DTYPES, *KV_DTYPES}:
+        if not match:
             raise ArgumentError(
                 f"{text!r} is not a shape. Write {SYNTAX}, as in 1,32/8,1x4096,128."
             )
+        words = match[8].split(",")[1:]
+        for word in words:
+            if word not in ("causal", *Q_DTYPES, *KV_DTYPES):
+                raise ArgumentError(f"{text!r} has the unknown word {word!r}. Write {SYNTAX}.")
         if any(len(set(words) & set(choices)) > 1 for choices in (Q_DTYPES, KV_DTYPES)):
             raise ArgumentError(f"{text!r} names two types for one array. Write {SYNTAX}.")
         dtype = next((Q_DTYPES[word] for word in words if word in Q_DTYPES), F16)
