@@ -57,11 +57,7 @@ class KVCache:
         self.device = find_device(device)
         dims = self.head_dim, self.value_dim
         self._allocator = Allocator(self.device, self.kv_heads, dims, self.capacity)
-        self._dtypes: Dtypes | None = None
-        if dtype is not None:
-            pair = dtype if isinstance(dtype, tuple) and len(dtype) == 2 else (dtype, dtype)
-            k, v = (host.dtype_named(each, "the cache's dtype", (*FLOATS, I8)) for each in pair)
-            self._dtypes = k, v
+        self._dtypes = cache_dtypes(dtype)
         self._length = 0
         self._store: Store = {}
         self._shown = NOTHING_SHOWN
@@ -288,6 +284,15 @@ class KVCache:
             entries = first(self._room_for(self._length, {}), self._length)
         scale = entries.get(f"{name}_scale")
         return entries[name] if scale is None else Quantized(entries[name], scale)
+
+
+def cache_dtypes(dtype: Any) -> Dtypes | None:
+    """Those of K and V, from a cache's `dtype` argument."""
+    if dtype is None:
+        return None
+    pair = dtype if isinstance(dtype, tuple) and len(dtype) == 2 else (dtype, dtype)
+    k, v = (host.dtype_named(each, "the cache's dtype", (*FLOATS, I8)) for each in pair)
+    return k, v
 
 
 def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -> bool:

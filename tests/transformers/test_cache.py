@@ -167,7 +167,7 @@ def test_keys_that_outlive_a_change_are_refused():
 def test_another_backend_can_use_the_cache_and_is_told_the_cost():
     model = tiny("qwen2", "eager")
     ours, theirs = VulkanCache(model.config), DynamicCache(config=model.config)
-    with pytest.warns(vk_sdpa.PerformanceWarning, match="downloads the layer"):
+    with pytest.warns(vk_sdpa.PerformanceWarning, match='downloads.*attn_implementation="vulkan"'):
         logits = [step(model, ours, length) for length in (20, 1)]
     assert_same_logits(
         torch.cat(logits, 1), torch.cat([step(model, theirs, n) for n in (20, 1)], 1)
@@ -193,3 +193,8 @@ def test_wrong_configs_are_refused_with_the_remedy():
         VulkanCache(T5Config())
     with pytest.raises(vk_sdpa.ArgumentTypeError, match=r"model\.config"):
         VulkanCache(tiny("llama"))
+
+
+def test_a_wrong_dtype_is_refused_when_the_cache_is_made():
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match="dtype is fp16"):
+        VulkanCache(tiny("llama").config, dtype="fp16")

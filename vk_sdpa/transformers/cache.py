@@ -7,6 +7,7 @@ from typing import Any
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from vk_sdpa.cache import cache_dtypes
 from vk_sdpa.calls import DeviceLike, find_device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.transformers.layer import VulkanLayer
@@ -47,8 +48,8 @@ class VulkanCache(DynamicCache):
         self, config: PreTrainedConfig, dtype: Any, device: DeviceLike, *, sliding: bool
     ) -> None:
         super().__init__(config=config)
-        device = find_device(device)
+        dtypes, device = cache_dtypes(dtype), find_device(device)
         for index, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
                 window = getattr(layer, "sliding_window", None) if sliding else None
-                self.layers[index] = VulkanLayer(device, dtype, window)
+                self.layers[index] = VulkanLayer(device, dtypes, window)

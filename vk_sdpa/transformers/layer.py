@@ -222,7 +222,8 @@ class Entries:
     def _fetch(self, keys: bool) -> torch.Tensor:
         warn_once(
             "something other than the vulkan backend reads a VulkanCache, which downloads the "
-            "layer each time. If it is the model, as in DeepSeek V3, its default cache is faster."
+            'layer each time. Load the model with attn_implementation="vulkan". If it has that '
+            "and still reads the cache itself, its default cache is faster."
         )
         self._layer.flush()
         held = (self.store.keys if keys else self.store.values).numpy()
