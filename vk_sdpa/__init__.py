@@ -9,6 +9,7 @@ from vk_sdpa.device.device import Device, default_device, devices
 from vk_sdpa.errors import (
     ArgumentError,
     ArgumentTypeError,
+    CompileError,
     DeviceError,
     DeviceLost,
     Error,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "CompileError",
     "Device",
     "DeviceArray",
     "DeviceError",

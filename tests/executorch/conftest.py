@@ -1,6 +1,8 @@
 import pytest
 
-pytest.importorskip("executorch.runtime", reason="needs the executorch extra")
+
+def pytest_collect_file():
+    pytest.importorskip("executorch.runtime", reason="needs the executorch extra")
 
 
 @pytest.fixture(scope="session")

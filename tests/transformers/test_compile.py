@@ -53,6 +53,12 @@ def test_sdpa(device, wrap, mode):
     assert_close(out, expected_of_causal_sdpa(*inputs), "float32")
 
 
+def test_a_compiled_call_refuses_a_bool_for_a_window():
+    function = compiled(lambda *qkv: vk_sdpa.attention(*qkv, window=True), fullgraph=False)
+    with pytest.raises(vk_sdpa.ArgumentError, match="window is True"):
+        function(*qkv())
+
+
 def test_one_dynamic_graph_serves_every_length(device):
     function = compiled(causal_sdpa, dynamic=True)
     function(*qkv(19))
