@@ -169,6 +169,7 @@ def test_shapes_are_read_as_people_type_them(typed, meant):
     ("arguments", "named"),
     [
         (["explain", "1,4,8,8"], "is not a shape"),
+        (["explain", "1,8,64x64,64,fp16"], "unknown word 'fp16'"),
         (["explain", "1,4,8x8,8,f32,f16"], "two types"),
         (["explain", "999999999,64,1x4096,128"], "GiB"),
         (["explain", "1,4/3,8x8,8"], "not a multiple"),
@@ -234,6 +235,20 @@ def test_explain_needs_no_driver_for_a_described_device():
     assert present.returncode == 1
     assert "adreno-740" in present.stderr
     assert "Traceback" not in present.stderr
+
+
+def test_inspect_needs_no_driver():
+    arguments = "inspect", PROGRAMS / "format_v1.pte", "--json"
+    described = without_a_driver(*arguments, "--device", "adreno-740")
+    unnamed = without_a_driver(*arguments)
+    explained = output_of("explain", "1,8/2,1x16,64,causal,f32", "--device", "adreno-740", "--json")
+
+    assert described.returncode == unnamed.returncode == 0
+    (row,) = json.loads(described.stdout)
+    assert row["decode"] == explained["config"]
+    assert json.loads(unnamed.stdout) == [row | {"prefill": "no device", "decode": "no device"}]
+    assert "no configs, because no Vulkan" in unnamed.stderr
+    assert "adreno-740" in unnamed.stderr
 
 
 @pytest.mark.parametrize(
