@@ -52,7 +52,6 @@ def of_vendor(vendor):
     ("vendor", "variant"),
     [
         ("qualcomm", "tile2"),
-        ("nvidia", "tile2"),
         ("arm", "base"),
         ("apple", "base"),
         ("unknown", "base"),
@@ -61,6 +60,18 @@ def of_vendor(vendor):
 def test_each_vendor_gets_its_decode_variant(vendor, variant):
     for info, shape in product(of_vendor(vendor), ("1,32/8,1x1024,64", "1,24/8,1x4096,128")):
         assert (config(shape, info).route, config(shape, info).variant) == ("decode", variant)
+
+
+def test_nvidia_decodes_on_matrix_units_or_else_with_the_wide_tile():
+    for info, shape in product(of_vendor("nvidia"), ("1,32/8,1x4096,64", "1,24/8,1x4096,128,int8")):
+        assert config(shape, info).variant == "matrix"
+        assert config(shape, replace(info, matrices=())).variant == "tile2"
+
+
+def test_a_forced_variant_takes_no_sizes_from_another_shaders_row():
+    h100, shape = DESCRIBED["h100"], "1,32/8,1x4096,128"
+    assert choice(shape, h100, "decode").record.use.variant == "matrix"
+    assert choice(shape, h100, "decode:base").record.name == "nvidia-decode"
 
 
 @every_device

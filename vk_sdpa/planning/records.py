@@ -106,3 +106,7 @@ class Record:
 
 def row(name: str, config: str, evidence: str, **criteria: Any) -> Record:
     return Record(name, Criteria(**criteria), Config.parse(config), evidence)
+
+
+def over(limit: int) -> Span:
+    return limit + 1, None
