@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +21,7 @@ from vk_sdpa.transformers.notices import warn_once
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Pending = tuple[NDArray[Any], NDArray[Any]]
+_attend = inspect.unwrap(KVCache.attend)  # our caller has already left torch.compile's graph
 
 
 class VulkanLayer(CacheLayerMixin):
@@ -209,7 +211,7 @@ class Entries:
             store, pending = store.copy(surplus), ()
         elif surplus and mask is not None and mask.shape[-1] > 1:
             mask = torch.nn.functional.pad(mask, (surplus, 0))
-        store.attend(q, *pending, mask=mask, **options)
+        _attend(store, q, *pending, mask=mask, **options)
         self._layer.trim()
 
     def download(self, keys: bool) -> torch.Tensor:
