@@ -3,7 +3,7 @@
 //
 // Work     An invocation moves four elements of one row, from the q binding to the result.
 // Appends  A row lands at its position among the keys. An int8 cache gets a scale per row.
-// Reports  A value that the result's type cannot hold, by setting scratch[0].
+// Reports  In scratch[0], a value that the result's type cannot hold. In scratch[1], that it ran.
 #include "include/base.glsl"
 
 layout(constant_id = 37) const bool APPENDS = false;
@@ -40,6 +40,7 @@ bool quantize(inout vec4 values, Row row, uint column) {
 
 void main() {
   uint pair = workgroup_index() * WORKGROUP + thread();
+  if (APPENDS && gl_GlobalInvocationID.x == 0) scratch[1] = 1.0;
   if (pair >= job.items) return;
   uint column = 4 * take_digit(pair, job.chunks), index = take_digit(pair, job.row_blocks);
   Row row = row_at(pair, index);

@@ -20,18 +20,26 @@ const uint Q_TILES = MAX(CEIL(HEAD_DIM, DEPTH), 1), HELD_TILES = Q_TILES - PARKE
 const uint KEYS = BLOCK_KV, Q_CHUNKS = Q_TILES * DEPTH / 8, V_TILES = BLOCK_V / N;
 #include "include/bands.glsl"
 
+// A line of K's tile is a key, or a channel if that is how K lies in memory.
+const bool K_BY_CHANNELS = K_ACCESS == TRANSPOSED_VECTORS && K_TYPE == NARROW_TYPE;
+const bool K_RUNS_DOWN = IS_TRANSPOSED(K) != K_BY_CHANNELS, V_RUNS_DOWN = IS_TRANSPOSED(V);
+const uint K_LINES = K_BY_CHANNELS ? 8 * Q_CHUNKS : KEYS;
+
 // Shared memory is counted in chunks of 8 elements. Odd pitches avoid bank conflicts.
-const uint K_CHUNKS = Q_CHUNKS, V_CHUNKS = BLOCK_V / 8, HELD_CHUNKS = HELD_TILES * DEPTH / 8;
+const uint K_CHUNKS = K_BY_CHANNELS ? KEYS / 8 : Q_CHUNKS, V_CHUNKS = BLOCK_V / 8;
+const uint HELD_CHUNKS = HELD_TILES * DEPTH / 8;
 const uint K_PITCH = K_CHUNKS | 1, V_PITCH = V_CHUNKS | 1;
 const uint OUT_TILES = 2, OUT_PITCH = OUT_TILES * N / 4 + 1;
 const uint DESK_CHUNKS = 16, HELD_PITCH = MIN(HELD_CHUNKS, DESK_CHUNKS) | 1;
-const uint PARKED_PITCH = PARKED_TILES == 0 ? 0 : K_CHUNKS - HELD_CHUNKS | 1;
-const uint K_AT = BLOCK_Q * PARKED_PITCH, V_AT = K_AT + BLOCK_KV * K_PITCH;
+const uint PARKED_PITCH = PARKED_TILES == 0 ? 0 : Q_CHUNKS - HELD_CHUNKS | 1;
+const uint K_AT = BLOCK_Q * PARKED_PITCH, V_AT = K_AT + K_LINES * K_PITCH;
 const uint DESK = M * MAX(HELD_PITCH, OUT_PITCH);  // a subgroup's own space, outside the loop
 shared uvec4 tile[MAX(V_AT + BLOCK_KV * V_PITCH, K_AT + SUBGROUPS * DESK)];
 
 #define CHUNKS(array) ((array) == K ? K_CHUNKS : V_CHUNKS)
-#define TURNS(array) TILE_TURNS(array, BLOCK_KV, CHUNKS(array))
+#define LINES(array) ((array) == K ? K_LINES : KEYS)
+#define RUNS_DOWN(array) ((array) == K ? K_RUNS_DOWN : V_RUNS_DOWN)
+#define TURNS(array) TILE_TURNS(RUNS_DOWN(array), LINES(array), CHUNKS(array))
 
 Left queries[BANDS][MAX(HELD_TILES, 1)];
 uvec4 in_flight[MAX(TURNS(K), TURNS(V))];
@@ -70,16 +78,18 @@ uint first_channel(uint array) {
 void request(uint array, int block) {
   UNROLL(turn, TURNS(array)) {
     uint line, chunk;
-    if (!tile_item(array, BLOCK_KV, CHUNKS(array), turn, line, chunk)) continue;
-    in_flight[turn] =
-        fetch_kv(array, work.lead, block + int(line), first_channel(array) + 8 * chunk, 8).low;
+    if (!tile_item(RUNS_DOWN(array), LINES(array), CHUNKS(array), turn, line, chunk)) continue;
+    uint channel = first_channel(array) + 8 * chunk;
+    in_flight[turn] = array == K && K_BY_CHANNELS
+                          ? fetch_keys(work.lead, block + int(8 * chunk), line)
+                          : fetch_kv(array, work.lead, block + int(line), channel, 8).low;
   }
 }
 
 void receive(uint array, int block) {
   UNROLL(turn, TURNS(array)) {
     uint line, chunk;
-    if (!tile_item(array, BLOCK_KV, CHUNKS(array), turn, line, chunk)) continue;
+    if (!tile_item(RUNS_DOWN(array), LINES(array), CHUNKS(array), turn, line, chunk)) continue;
     uvec4 words = in_flight[turn];
     if (TYPE(array) != NARROW_TYPE) {
       Packed data = Packed(words, uvec4(0));
@@ -99,13 +109,21 @@ Left query_tile(uint b, uint d) {
   return query;
 }
 
+Right key_tile(uint n, uint d) {
+  Right keys;
+  if (K_BY_CHANNELS)
+    coopMatLoad(keys, tile, K_AT + d * DEPTH * K_PITCH + n * N / 8, K_PITCH, BY_ROWS);
+  else
+    coopMatLoad(keys, tile, K_AT + n * N * K_PITCH + d * DEPTH / 8, K_PITCH, BY_COLUMNS);
+  return keys;
+}
+
 void multiply_keys() {
   UNROLL(n, KEY_TILES) {
     Product products[BANDS];
     UNROLL(b, BANDS) products[b] = Product(0);
     UNROLL(d, Q_TILES) {
-      Right keys;
-      coopMatLoad(keys, tile, K_AT + n * N * K_PITCH + d * DEPTH / 8, K_PITCH, BY_COLUMNS);
+      Right keys = key_tile(n, d);
       UNROLL(b, BANDS) products[b] = coopMatMulAdd(query_tile(b, d), keys, products[b]);
     }
     UNROLL(b, BANDS) UNROLL(e, PRODUCT_ELEMENTS) scores[b][n][e] = products[b][e];

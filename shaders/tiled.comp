@@ -33,13 +33,13 @@ uint row_index(uint r) { return band_index(r / 4) * 4 + r % 4; }
 // Each tile is requested while the one before it is multiplied. q's lines are rows, not keys.
 #define LINES(array) ((array) == Q ? BLOCK_Q : (array) == K ? BLOCK_KV : V_KEYS)
 #define CHUNKS(array) ((array) == V ? BLOCK_V / 8 : BLOCK_D / 8)
-#define TURNS(array) TILE_TURNS(array, LINES(array), CHUNKS(array))
+#define TURNS(array) TILE_TURNS(IS_TRANSPOSED(array), LINES(array), CHUNKS(array))
 Packed in_flight[3][MAX(MAX(TURNS(Q), TURNS(K)), TURNS(V))];
 
 void request(uint array, int first_key, uint first_channel) {
   UNROLL(turn, TURNS(array)) {
     uint line, chunk;
-    if (!tile_item(array, LINES(array), CHUNKS(array), turn, line, chunk)) continue;
+    if (!tile_item(IS_TRANSPOSED(array), LINES(array), CHUNKS(array), turn, line, chunk)) continue;
     uint channel = first_channel + 8 * chunk;
     if (array == Q) in_flight[Q][turn] = fetch_query(work_row(line), channel, 8);
     else in_flight[array][turn] = fetch_kv(array, work.lead, first_key + int(line), channel, 8);
@@ -49,7 +49,7 @@ void request(uint array, int first_key, uint first_channel) {
 void receive(uint array, int first_key, uint first_channel) {
   UNROLL(turn, TURNS(array)) {
     uint line, chunk;
-    if (!tile_item(array, LINES(array), CHUNKS(array), turn, line, chunk)) continue;
+    if (!tile_item(IS_TRANSPOSED(array), LINES(array), CHUNKS(array), turn, line, chunk)) continue;
     uint at = (array == V ? V_AT + line * V_PITCH : (array == K ? K_AT : 0) + line * QK_PITCH) +
               2 * chunk;
     UNROLL(h, 2) {

@@ -35,6 +35,9 @@ LAYOUTS = {
     "on a word": Layout(lambda b, h, s, d: (b, h, s, d + 6), lambda x, *shape: x[..., 2:-4]),
     "off a word": Layout(lambda b, h, s, d: (b, h, s, d + 3), lambda x, *shape: x[..., 1:-2]),
     "transposed": Layout(lambda b, h, s, d: (b, h, d, s), lambda x, *shape: x.swapaxes(2, 3)),
+    "transposed off a vector": Layout(
+        lambda b, h, s, d: (b, h, d, s + 1), lambda x, *shape: x[..., 1:].swapaxes(2, 3)
+    ),
     "inner stride 2": Layout(lambda b, h, s, d: (b, h, s, 2 * d), lambda x, *shape: x[..., ::2]),
     "reversed channels": Layout(lambda *shape: shape, lambda x, *shape: x[..., ::-1]),
     "reversed rows": Layout(lambda *shape: shape, lambda x, *shape: x[::-1, :, ::-1]),

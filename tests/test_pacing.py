@@ -121,6 +121,19 @@ def test_a_dropped_repeat_is_noticed_though_its_buffers_hold_an_earlier_answer(d
     assert_attention(vk_sdpa.attention(q, v, k), q, v, k)
 
 
+def test_a_dropped_cache_step_is_noticed_and_appends_nothing(driver):
+    q, k, v = Case(queries=1, keys=1).inputs()
+    cache = filled(k, v)
+    for _ in range(3):
+        cache.attend(q, k, v)
+    driver.inject("run", lambda: None)
+
+    with pytest.raises(vk_sdpa.DeviceError, match="dropped the work"):
+        cache.attend(q, k, v)
+
+    assert len(cache) == 4
+
+
 def test_skipped_work_does_not_teach_a_speed_that_whole_work_cannot_keep():
     q, k = np.ones((1, 2, 512, 16), "f4"), np.ones((1, 2, 1 << 15, 16), "f4")
     with vk_sdpa.Device(limits={"cores": 1, "kind": "software"}) as device:

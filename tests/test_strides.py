@@ -13,7 +13,7 @@ from tests.helpers import (
     on_routes,
 )
 from tests.layouts import LAYOUTS, STRIDED_ROWS, UNREADABLE
-from vk_sdpa.planning.view import F16
+from vk_sdpa.planning.view import F16, Access
 
 HALVES = Case(dtype=F16)  # two elements to a word, so alignment matters
 
@@ -28,7 +28,9 @@ def laid(layout, values, home):
 
 
 @on_routes(HALVES)
-@pytest.mark.parametrize("layout", [*STRIDED_ROWS, "on a word", "off a word", "transposed"])
+@pytest.mark.parametrize(
+    "layout", [*STRIDED_ROWS, "on a word", "off a word", "transposed", "transposed off a vector"]
+)
 def test_strided_inputs_are_read_in_place(route, home, layout):
     inputs = route.case.inputs()
     dense = route.attend(*inputs, causal=True)
@@ -40,6 +42,20 @@ def test_strided_inputs_are_read_in_place(route, home, layout):
     assert_attention(out, *inputs, causal=True)
     if layout in STRIDED_ROWS:  # the others take another pipeline, which may round differently
         assert_same_bits(out, dense)
+
+
+@on_routes(Case(head_dim=20, dtype=F16), only=["matrix"])
+def test_a_transposed_k_is_read_in_vectors_whose_last_keys_never_matter(route):
+    q, k, v = route.case.inputs()
+    lengths = [route.case.keys - 3, 5]
+    for row, length in zip(k, lengths, strict=True):
+        row[:, length:] = np.nan
+    transposed = laid("transposed", k, route.device)
+
+    out = route.attend(q, transposed, v, kv_lengths=lengths)
+
+    assert transposed.view.access == Access.TRANSPOSED_VECTORS
+    assert_attention(out, q, np.nan_to_num(k), v, kv_lengths=lengths)
 
 
 @on_routes(HALVES)

@@ -44,6 +44,13 @@ Packed fetch_kv(uint array, Row row, int key, uint channel, uint count) {
                count);
 }
 
+// One channel of eight keys of a 16-bit K with TRANSPOSED_VECTORS. Keys past the last are garbage.
+uvec4 fetch_keys(Row row, int first_key, uint channel) {
+  uint start = head_start(job.k, row) + channel * job.k.column;
+  if (channel >= HEAD_DIM) return uvec4(0);
+  return k_quads[(start + uint(min(first_key, row.last_valid))) / 8];
+}
+
 vec4 kv_values(uint array, Packed data, uint which, Row row, int key, uint channel) {
   vec4 values = unpack_half(array, data, which);
   View zero = array == K ? job.k_zero : job.v_zero, scale = scale_view(array);
@@ -55,21 +62,22 @@ vec4 kv_values(uint array, Packed data, uint which, Row row, int key, uint chann
   return values;
 }
 
-// Deals a tile of `keys` (or rows) by `chunks` of 8 channels to the workgroup. Neighbours in memory
-// go to neighbouring invocations, and each moves on by constant steps, so addresses cost little.
-#define CHUNK_STEP(array, keys, chunks) \
-  (ACCESS(array) == TRANSPOSED ? MIN(MAX(WORKGROUP / (keys), 1), chunks) : MIN(WORKGROUP, chunks))
-#define KEY_STEP(array, keys, chunks) (WORKGROUP / CHUNK_STEP(array, keys, chunks))
-#define TILE_TURNS(array, keys, chunks) \
-  (CEIL(keys, KEY_STEP(array, keys, chunks)) * CEIL(chunks, CHUNK_STEP(array, keys, chunks)))
+// Deals a tile of `lines` by `chunks` of 8 elements to the workgroup. Neighbours in memory go to
+// neighbouring invocations, and each moves on by constant steps, so addresses cost little.
+// `down` is whether memory runs from line to line, as in a transposed array.
+#define CHUNK_STEP(down, lines, chunks) \
+  ((down) ? MIN(MAX(WORKGROUP / (lines), 1), chunks) : MIN(WORKGROUP, chunks))
+#define LINE_STEP(down, lines, chunks) (WORKGROUP / CHUNK_STEP(down, lines, chunks))
+#define TILE_TURNS(down, lines, chunks) \
+  (CEIL(lines, LINE_STEP(down, lines, chunks)) * CEIL(chunks, CHUNK_STEP(down, lines, chunks)))
+#define IS_TRANSPOSED(array) (ACCESS(array) >= TRANSPOSED)
 
-// This invocation's key and chunk at `turn`. False if it has none.
-bool tile_item(uint array, uint keys, uint chunks, uint turn, out uint key, out uint chunk) {
-  uint chunk_step = CHUNK_STEP(array, keys, chunks), key_step = WORKGROUP / chunk_step;
-  uint key_turns = CEIL(keys, key_step);
-  bool by_keys = ACCESS(array) == TRANSPOSED;
-  key = (by_keys ? thread() % key_step : thread() / chunk_step) + turn % key_turns * key_step;
-  chunk = (by_keys ? thread() / key_step : thread() % chunk_step) + turn / key_turns * chunk_step;
-  return (WORKGROUP % chunk_step == 0 || thread() < key_step * chunk_step) &&
-         (keys % key_step == 0 || key < keys) && (chunks % chunk_step == 0 || chunk < chunks);
+// This invocation's line and chunk at `turn`. False if it has none.
+bool tile_item(bool down, uint lines, uint chunks, uint turn, out uint line, out uint chunk) {
+  uint chunk_step = CHUNK_STEP(down, lines, chunks), line_step = WORKGROUP / chunk_step;
+  uint line_turns = CEIL(lines, line_step);
+  line = (down ? thread() % line_step : thread() / chunk_step) + turn % line_turns * line_step;
+  chunk = (down ? thread() / line_step : thread() % chunk_step) + turn / line_turns * chunk_step;
+  return (WORKGROUP % chunk_step == 0 || thread() < line_step * chunk_step) &&
+         (lines % line_step == 0 || line < lines) && (chunks % chunk_step == 0 || chunk < chunks);
 }

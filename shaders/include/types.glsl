@@ -3,7 +3,7 @@
 const uint F32 = 0, F16 = 1, BF16 = 2, I8 = 3, U8 = 4, BOOL = 5;
 
 // The widest access that an array's alignment and strides allow.
-const uint VECTORS = 0, WORDS = 1, ELEMENTS = 2, TRANSPOSED = 3;
+const uint VECTORS = 0, WORDS = 1, ELEMENTS = 2, TRANSPOSED = 3, TRANSPOSED_VECTORS = 4;
 
 const float LARGEST = 3.402823466e38;
 const uint MINUS_INFINITY_BITS = 0xff800000u;

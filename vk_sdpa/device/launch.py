@@ -33,8 +33,8 @@ KERNELS = 0x800, 0x20 | 0x40
 KERNELS_AND_COPIES = 0x800 | 0x1000, 0x8 | 0x20 | 0x40 | 0x800 | 0x1000
 EVERYTHING = KERNELS_AND_COPIES[0] | 0x4000, KERNELS_AND_COPIES[1] | 0x2000
 IDLE_BUFFER = "idle"  # for the bindings that a kernel declares and never touches
-REFUSED, FINISHED = range(2)  # the words of the status buffer
-BOUND_BYTES = {PARAMETERS_BUFFER: JOB_BYTES, STATUS_BUFFER: 4}  # kernels write only REFUSED
+REFUSED, STARTED, FINISHED = range(3)  # the words of the status buffer
+BOUND_BYTES = {PARAMETERS_BUFFER: JOB_BYTES, STATUS_BUFFER: 8}  # kernels never write FINISHED
 
 
 class Transfer(NamedTuple):
@@ -45,7 +45,7 @@ class Transfer(NamedTuple):
 
 class Launch:
     def __init__(self, commands: Commands, resident: Mapping[str, Buffer], memory: Memory) -> None:
-        self.buffers = {**resident, STATUS_BUFFER: memory.borrow(STATUS_BUFFER, Place.HOST, 8)}
+        self.buffers = {**resident, STATUS_BUFFER: memory.borrow(STATUS_BUFFER, Place.HOST, 12)}
         self.buffers[IDLE_BUFFER] = memory.borrow(
             IDLE_BUFFER, Place.DEVICE, len(BINDINGS) * BINDING_ALIGNMENT
         )
@@ -78,7 +78,7 @@ class Launch:
         self.uses = {*self.buffers.values(), *host_side.values()}
         self.parameters = host_side[PARAMETERS_BUFFER].mapped.data[: len(commands.parameters)]
         self.kv_lens = np.frombuffer(self.parameters, np.int32)[:: JOB_BYTES // 4]
-        self.status = self.buffers[STATUS_BUFFER].mapped.data[:8].cast("I")
+        self.status = self.buffers[STATUS_BUFFER].mapped.data[:12].cast("I")
         self.uploads = [_window(name, view, host_side) for name, view in commands.uploads.items()]
         self.downloads = [
             _window(name, view, host_side) for name, view in commands.downloads.items()
@@ -87,8 +87,16 @@ class Launch:
         self.uploaded_bytes = sum(window.nbytes for _, window, _ in self.uploads)
         self.downloaded_bytes = sum(window.nbytes for _, window, _ in self.downloads)
         self.is_small = max(self.uploaded_bytes, self.downloaded_bytes) < MIN_SHARED_BYTES
+        self._is_brief = self.is_small and sum(commands.flops) < MAX_BRIEF_FLOPS
+        self.mark = STARTED if self._is_brief else FINISHED
         # Launches that agree on this record the same commands.
-        self.recording_key = (commands.stages, *self.buffers.items(), *self.sends, *self.fetches)
+        self.recording_key = (
+            commands.stages,
+            self.mark,
+            *self.buffers.items(),
+            *self.sends,
+            *self.fetches,
+        )
 
     def record_transfers(self, sequence: Sequence, transfers: list[Transfer]) -> None:
         if transfers:
@@ -128,19 +136,19 @@ class Launch:
         sends: bool,
         fetches: bool,
     ) -> None:
-        """Some drivers cancel work and report success, so a submission also sets a word.
+        """Some drivers cancel work and report success, so a submission also sets the mark.
 
         Long work sets it last. Work too brief for any watchdog can only be dropped whole, and
-        sets it first, which spares the wait for the kernels to drain.
+        sets it first, which spares the wait for the kernels to drain. An append does that itself.
         """
-        mark = self.buffers[STATUS_BUFFER].tensor, 4 * FINISHED, 4
-        is_brief = self.is_small and sum(run.flops for run in runs) < MAX_BRIEF_FLOPS
-        if is_brief:
+        mark = self.buffers[STATUS_BUFFER].tensor, 4 * self.mark, 4
+        bound = {binding.buffer for run in runs for binding in run.dispatch.bindings if binding}
+        if self._is_brief and STATUS_BUFFER not in bound:
             sequence.fill(mark, 1)
         self.record_transfers(sequence, self.sends if sends else [])
         self.record_runs(sequence, runs, pipelines)
         self.record_transfers(sequence, self.fetches if fetches else [])
-        if not is_brief:
+        if not self._is_brief:
             sequence.barrier(KERNELS_AND_COPIES, KERNELS_AND_COPIES)
             sequence.fill(mark, 1)
         sequence.barrier(KERNELS_AND_COPIES, EVERYTHING)

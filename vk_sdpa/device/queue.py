@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
-from vk_sdpa.device.launch import FINISHED, REFUSED, Launch, copy_together
+from vk_sdpa.device.launch import REFUSED, Launch, copy_together
 from vk_sdpa.device.memory import Buffer, Memory
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
@@ -158,10 +158,10 @@ class Queue:
         self.pacer.observe(runs, perf_counter() - start, ceiling)
 
     def _submit(self, launch: Launch, sequence: Sequence) -> None:
-        launch.status[FINISHED] = 0
+        launch.status[launch.mark] = 0
         sequence.run(self._poll)
         self._stats["submits"] += 1
-        if not launch.status[FINISHED]:
+        if not launch.status[launch.mark]:
             raise DeviceError(
                 f"the driver of {self._info.name} dropped the work without an error, as some do "
                 "when the GPU is overloaded. Nothing was returned; try the call again."

@@ -38,6 +38,7 @@ class Access(IntEnum):
     WORDS = 1
     ELEMENTS = 2
     TRANSPOSED = 3
+    TRANSPOSED_VECTORS = 4  # and every column starts on a vector
 
 
 class View(NamedTuple):
@@ -84,13 +85,19 @@ class View(NamedTuple):
 
     @property
     def access(self) -> Access:
-        if self.shape and self.shape[-1] > 1 and self.strides[-1] != 1:
-            return Access.TRANSPOSED if self.transposed else Access.ELEMENTS
-        rows = [self.strides[axis] for axis in self.moving_axes if axis != len(self.shape) - 1]
-        starts = [step * self.dtype.itemsize for step in (self.offset, *rows)]
-        if all(start % min(VECTOR_BYTES, 8 * self.dtype.itemsize) == 0 for start in starts):
+        last, vector = len(self.shape) - 1, min(VECTOR_BYTES, 8 * self.dtype.itemsize)
+        if self.transposed and self.strides[last] != 1:
+            aligned = self._lines_start_on(vector, last - 1)
+            return Access.TRANSPOSED_VECTORS if aligned else Access.TRANSPOSED
+        if self.shape and self.shape[last] > 1 and self.strides[last] != 1:
+            return Access.ELEMENTS
+        if self._lines_start_on(vector, last):
             return Access.VECTORS
-        return Access.WORDS if all(start % WORD_BYTES == 0 for start in starts) else Access.ELEMENTS
+        return Access.WORDS if self._lines_start_on(WORD_BYTES, last) else Access.ELEMENTS
+
+    def _lines_start_on(self, size: int, along: int) -> bool:
+        steps = (self.strides[axis] for axis in self.moving_axes if axis != along)
+        return all(step * self.dtype.itemsize % size == 0 for step in (self.offset, *steps))
 
     def compacted(self, buffer: str, row_bytes: int = VECTOR_BYTES) -> View:
         """The same array without gaps, and with its rows padded to a multiple of `row_bytes`.

@@ -7,7 +7,6 @@ from vk_sdpa.planning.numbers import (
     ceil_div,
     even_share,
     power_of_two,
-    power_of_two_within,
     round_up,
 )
 from vk_sdpa.planning.problem import Problem, Varies
@@ -56,7 +55,6 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     head_dim = round_up(max(problem.head_dim, 1), shape.depth)
     widest = OUTPUT_REGISTERS * lanes // shape.m
     block_v = config.block_v or round_up(even_share(max(problem.value_dim, 1), widest), shape.n)
-    k_pitch, v_pitch = head_dim // 8 | 1, block_v // 8 | 1
     held = min(config.block_d or head_dim, head_dim)  # the rest of q stays in shared memory
     require_multiple("block_d", held, shape.depth)
     parked_pitch = (head_dim - held) // 8 | 1 if held < head_dim else 0
@@ -68,9 +66,10 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     require_multiple("workgroup", workgroup, lanes)
     subgroups = workgroup // lanes
     block_q = config.block_q or subgroups * shape.m
-    fitting = max(power_of_two_within(room // (k_pitch + v_pitch)), shape.depth)
     # Deeper blocks need fewer barriers, but wide heads leave no registers for them.
-    block_kv = config.block_kv or min((4 if head_dim <= 128 else 2) * shape.depth, fitting)
+    depths = [n * shape.depth for n in ((2, 4) if head_dim <= 128 else (2,))]
+    fitting = [keys for keys in depths if _staged(keys, head_dim, block_v) <= room]
+    block_kv = config.block_kv or max(fitting, default=shape.depth)
     require_multiple("block_q", block_q, subgroups * shape.m)
     require_multiple("block_kv", block_kv, shape.depth)
     require_multiple("block_v", block_v, shape.n)
@@ -101,7 +100,13 @@ def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
         },
         shared_bytes=survey_bytes(problem)
         + VEC4_BYTES * block_q * parked_pitch
-        + VEC4_BYTES * max(block_kv * (k_pitch + v_pitch), subgroups * desk),
+        + VEC4_BYTES * max(_staged(block_kv, head_dim, block_v), subgroups * desk),
         min_slice_keys=max(2 * block_q, MIN_SLICE_KEYS),
         loops_per_block=block_kv // shape.n * (head_dim + block_v) // shape.depth,
     )
+
+
+def _staged(keys: int, head_dim: int, value_dim: int) -> int:
+    """The vec4s of a block of K, whichever way it lies, and a block of V."""
+    by_keys, by_channels = keys * (head_dim // 8 | 1), head_dim * (keys // 8 | 1)
+    return max(by_keys, by_channels) + keys * (value_dim // 8 | 1)
