@@ -1,6 +1,6 @@
 """Time to first token and tokens per second in transformers, beside torch's sdpa.
 
-Usage: python benchmarks/generation.py [--contexts 128 2048 8192] [--json FILE]
+Usage: python -m benchmarks.generation [--contexts 128 2048 8192]
 
 The model has SmolLM2-135M's shape and random weights, and all but its attention runs on the CPU.
 Each figure is a median over whole `generate` calls. The backends take turns, so that drift in the
@@ -8,11 +8,9 @@ machine's speed hits both, and they go on until a context's share of --seconds i
 """
 
 import argparse
-import json
 import time
 import warnings
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -21,6 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.generation import BaseStreamer
 
 import vk_sdpa
+from benchmarks import results
 from vk_sdpa.transformers import VulkanCache, register
 
 BACKENDS = "sdpa", "vulkan"
@@ -40,7 +39,7 @@ class Clock(BaseStreamer):
         pass
 
 
-def smollm2(layers: int, dtype: torch.dtype) -> LlamaForCausalLM:
+def smollm2(layers: int) -> LlamaForCausalLM:
     config = LlamaConfig(
         vocab_size=49152,
         hidden_size=576,
@@ -54,7 +53,7 @@ def smollm2(layers: int, dtype: torch.dtype) -> LlamaForCausalLM:
         pad_token_id=0,
     )
     torch.manual_seed(0)
-    return LlamaForCausalLM(config).to(dtype).eval()
+    return LlamaForCausalLM(config).eval()
 
 
 def generate(model, backend: str, prompt: torch.Tensor, tokens: int, cache_dtype) -> list[float]:
@@ -77,11 +76,11 @@ def generate(model, backend: str, prompt: torch.Tensor, tokens: int, cache_dtype
     return [end - start for start, end in pairwise(clock.times)]
 
 
-def measure(model, context: int, seconds: float, options: argparse.Namespace) -> dict:
+def measure(
+    model, warm_up_model, context: int, seconds: float, options: argparse.Namespace
+) -> dict:
     prompt = torch.randint(1, model.config.vocab_size, (1, context))
-    # One layer makes every pipeline that the whole model needs, in a fraction of the time.
-    generate(options.warm_up_model, "vulkan", prompt, 3, options.cache_dtype)
-    device = vk_sdpa.default_device()
+    generate(warm_up_model, "vulkan", prompt, 3, options.cache_dtype)
     runs = {backend: [] for backend in BACKENDS}
     start = time.perf_counter()
     for rounds in range(1, MOST_ROUNDS + 1):
@@ -91,62 +90,37 @@ def measure(model, context: int, seconds: float, options: argparse.Namespace) ->
             )
         if (time.perf_counter() - start) * (rounds + 1) / rounds > seconds:
             break
-    row = {"context": context, "rounds": rounds, "decode_kernel": str(device.last_plan.config)}
+    row = {"dtype": str(model.dtype).removeprefix("torch."), "context": context, "rounds": rounds}
     for backend, times in runs.items():
-        row[backend] = {
-            "first_token_seconds": median(run[0] for run in times),
-            "tokens_per_second": 1 / median(step for run in times for step in run[1:]),
-        }
+        row[f"{backend}_first_ms"] = 1e3 * median(run[0] for run in times)
+        row[f"{backend}_per_second"] = 1 / median(step for run in times for step in run[1:])
     return row
-
-
-def show(row: dict) -> None:
-    theirs, ours = (row[backend]["first_token_seconds"] for backend in BACKENDS)
-    line = f"{row['context']:7} {1e3 * theirs:9.0f} {1e3 * ours:9.0f} {theirs / ours:6.2f}x"
-    theirs, ours = (row[backend]["tokens_per_second"] for backend in BACKENDS)
-    line += f" {theirs:8.1f} {ours:8.1f} {ours / theirs:6.2f}x"
-    print(f"{line} {row['rounds']:7}  {row['decode_kernel']}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048, 8192])
-    parser.add_argument("--tokens", type=int, default=16, help="decode steps in each call")
-    parser.add_argument("--seconds", type=float, default=40, help="for all contexts together")
+    parser.add_argument("--tokens", type=int, default=24, help="decode steps in each call")
+    parser.add_argument("--seconds", type=float, default=36, help="for each dtype")
     parser.add_argument("--layers", type=int, default=30)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--cache-dtype", help="VulkanCache's; by default the model's")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="torch's")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
 
     register()
     # Both the oldest and the newest transformers that we support take this keyword.
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
-    torch.set_num_threads(options.threads)
-    model = smollm2(options.layers, getattr(torch, options.dtype))
-    options.warm_up_model = smollm2(1, model.dtype)
-    generate(model, "sdpa", torch.ones(1, 16, dtype=torch.long), 3, None)
-
-    setup = {
-        "device": vk_sdpa.default_device().info.name,
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-        "threads": options.threads,
-        "layers": options.layers,
-        "dtype": options.dtype,
-        "cache_dtype": options.cache_dtype or options.dtype,
-    }
-    print(", ".join(f"{name} {value}" for name, value in setup.items()))
-    print(f"{'':7} {'first token, ms':^27} {'tokens per second':^25}")
-    print("context      sdpa    vulkan    gain     sdpa   vulkan    gain  rounds  decode kernel")
-    weights = [context**0.5 for context in options.contexts]
+    # One layer makes every pipeline that the whole model needs, in a fraction of the time.
+    models = smollm2(options.layers), smollm2(1)
+    weights = [context**0.25 for context in options.contexts]
     rows = []
-    for context, weight in zip(options.contexts, weights, strict=True):
-        rows.append(measure(model, context, options.seconds * weight / sum(weights), options))
-        show(rows[-1])
-        if options.json:
-            options.json.write_text(json.dumps({**setup, "rows": rows}, indent=2))
+    for dtype in options.dtypes:
+        for model in models:
+            model.to(getattr(torch, dtype))
+        generate(models[0], "sdpa", torch.ones(1, 16, dtype=torch.long), 3, None)
+        for context, weight in zip(options.contexts, weights, strict=True):
+            rows.append(measure(*models, context, options.seconds * weight / sum(weights), options))
+        results.save("generation", vk_sdpa.default_device().identity, rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from statistics import geometric_mean
 import matplotlib.pyplot as plt
 
 from benchmarks import results
+from vk_sdpa.cases import Case
 
 DOCS = Path(__file__).parents[1] / "docs"
 FAMILIES = {  # the name, and the ratio to ggml that we aim at
@@ -19,7 +20,7 @@ FAMILIES = {  # the name, and the ratio to ggml that we aim at
     "small-heads": ("Small heads", 8),
     "no-matrix": ("No matrix units", 1.3),
 }
-INK, BARS = "#333333", ("#2a6fb0", "#8fb8de", "#d98032", "#ecc19a")
+INK, BAR = "#333333", "#2a6fb0"
 
 
 def table(header, rows):
@@ -43,159 +44,126 @@ def gains(rows):
     return {family: (geometric_mean(each), min(each)) for family, each in ratios.items()}
 
 
-def gpu(identity):
-    return identity.split(",")[0].split()[1]
+def shape(row):
+    return f"`{row['shape']}`"
 
 
-def tables(sections):
-    """The summary and start-up compare the devices. The others are of the latest one."""
-    rows = {name: list(by_device.values())[-1] for name, by_device in sections.items()}
-    ratios = {gpu(device): gains(each) for device, each in sections["peers"].items()}
-    yield (
-        "summary",
-        table(
-            ["Family", "Our aim", *(f"{name} (worst shape)" for name in ratios)],
-            [
-                [
-                    title,
-                    f"{aim}x",
-                    *("{:.2f}x ({:.2f}x)".format(*each[family]) for each in ratios.values()),
-                ]
-                for family, (title, aim) in FAMILIES.items()
-            ],
-        ),
-    )
-    peers = "ours", "ggml", "unfused", "fa2", "cudnn", "cpu"
-    yield (
-        "peers",
-        table(
-            ["Family", "Shape", "Route", "vk_sdpa", "ggml", "Unfused", "FA2", "cuDNN", "CPU"],
-            [
-                [r["family"], f"`{r['shape']}`", r["config"].split(",")[0], *map(r.get, peers)]
-                for r in rows["peers"]
-            ],
-        ),
-    )
-    plain = rows["options"][0]
-    yield (
-        "options",
-        table(
-            ["Variant", "Prefill", "Over plain", "Decode", "Over plain"],
-            [
-                [
-                    r["variant"],
-                    *(x for c in ("prefill", "decode") for x in (r[c], ratio(r[c], plain[c]))),
-                ]
-                for r in rows["options"]
-            ],
-        ),
-    )
-    yield (
-        "cold",
-        table(
-            ["Shape", "Warm", "Cold"],
-            [[f"`{r['shape']}`", r["warm"], r["cold"]] for r in rows["cold"]],
-        ),
-    )
-    shapes = list(rows["interfaces"][0])[1:]
-    yield (
-        "interfaces",
-        table(
-            ["Interface", *(f"`{shape}`" for shape in shapes)],
-            [[r["interface"], *map(r.get, shapes)] for r in rows["interfaces"]],
-        ),
-    )
-    yield (
-        "start",
-        table(
-            [
-                "GPU",
-                "`import vk_sdpa`, after numpy",
-                "The driver's own start",
-                "Then, to a first result",
-            ],
-            [
-                [
-                    gpu(device),
-                    *(
-                        f"{each[0][f'{name}_ms']:.0f} ms"
-                        for name in ("import", "driver", "first_result")
-                    ),
-                ]
-                for device, each in sections["start"].items()
-            ],
-        ),
-    )
-    yield (
-        "small",
-        table(
-            ["Shape", "small", "tiled", "Gain"],
-            [
-                [f"`{r['shape']}`", r["small"], r["tiled"], ratio(r["tiled"], r["small"])]
-                for r in rows["small"]
-            ],
-        ),
-    )
-    yield (
-        "split",
-        table(
-            ["Shape", "Chosen", "split", "matrix", "tiled"],
-            [
-                [f"`{r['shape']}`", *map(r.get, ("chosen", "split", "matrix", "tiled"))]
-                for r in rows["split"]
-            ],
-        ),
-    )
-    behind = {r["shape"]: r["chosen_us"] / r["best_us"] for r in rows["selection"]}
-    worst = max(behind, key=behind.get)
-    yield (
-        "selection",
-        table(
-            ["Shapes", "Chosen over best, geometric mean", "Worst"],
-            [
-                [
-                    len(rows["selection"]),
-                    f"{geometric_mean(behind.values()):.2f}x",
-                    f"{behind[worst]:.2f}x, at `{worst}`",
-                ]
-            ],
-        ),
-    )
+def route(row):
+    return row["config"].split(",")[0]
 
 
-def plot(by_device):
-    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
-    height = 0.8 / len(by_device)
-    for number, (device, rows) in enumerate(by_device.items()):
-        means = [gains(rows)[family][0] for family in FAMILIES]
-        places = [family + (number + 0.5) * height - 0.4 for family in range(len(means))]
-        bars = axes.barh(places, means, height * 0.9, color=BARS[number], label=gpu(device))
-        axes.bar_label(bars, fmt="%.1fx", padding=4, color=INK, fontsize=9)
-    axes.set_yticks(range(len(FAMILIES)), [title for title, _ in FAMILIES.values()])
-    axes.legend(title="NVIDIA", frameon=False, loc="upper right")
+def summary(rows):
+    lines = [
+        [FAMILIES[family][0], f"{FAMILIES[family][1]}x", f"{mean:.2f}x", f"{worst:.2f}x"]
+        for family, (mean, worst) in gains(rows).items()
+    ]
+    return table(["Family", "Our aim", "Measured", "Worst shape"], lines)
+
+
+def peers(rows):
+    columns = "ours", "ggml", "unfused", "fa2", "cudnn", "cpu"
+    header = ["Family", "Shape", "Route", "vk_sdpa", "ggml", "Unfused", "FA2", "cuDNN", "CPU"]
+    return table(header, [[r["family"], shape(r), route(r), *map(r.get, columns)] for r in rows])
+
+
+def fresh(rows):
+    groups = {}
+    for row in rows:
+        dtype = Case.parse(row["shape"]).dtype.name
+        groups.setdefault((row["family"], dtype), []).append(
+            (row["ggml"] / row["ours"], shape(row))
+        )
+    lines = []
+    for (family, dtype), each in sorted(groups.items()):
+        mean, worst = geometric_mean(gain for gain, _ in each), "{:.2f}x, at {}".format(*min(each))
+        lines.append([FAMILIES[family][0], dtype, len(each), f"{mean:.2f}x", worst])
+    return table(["Family", "Type", "Shapes", "Geometric mean", "Worst"], lines)
+
+
+def options(rows):
+    def beside_plain(row, regime):
+        return row[regime], ratio(row[regime], rows[0][regime])
+
+    lines = [[r["variant"], *beside_plain(r, "prefill"), *beside_plain(r, "decode")] for r in rows]
+    return table(["Variant", "Prefill", "Over plain", "Decode", "Over plain"], lines)
+
+
+def cold(rows):
+    return table(["Shape", "Warm", "Cold"], [[shape(r), r["warm"], r["cold"]] for r in rows])
+
+
+def interfaces(rows):
+    shapes = list(rows[0])[1:]
+    lines = [[row["interface"], *map(row.get, shapes)] for row in rows]
+    return table(["Interface", *(f"`{each}`" for each in shapes)], lines)
+
+
+def start(rows):
+    header = ["`import vk_sdpa`, after numpy", "The driver's own start", "Then, to a first result"]
+    times = [f"{rows[0][f'{name}_ms']:.0f} ms" for name in ("import", "driver", "first_result")]
+    return table(header, [times])
+
+
+def generation(rows):
+    lines = []
+    for row in rows:
+        first = row["sdpa_first_ms"], row["vulkan_first_ms"]
+        rates = row["sdpa_per_second"], row["vulkan_per_second"]
+        context = f"{row['context']:,}"
+        lines.append([row["dtype"], context, *first, ratio(*first), *rates, ratio(*rates[::-1])])
+    first = ["First token, ms: `sdpa`", "`vulkan`", "Gain"]
+    return table(["Type", "Context", *first, "Tokens a second: `sdpa`", "`vulkan`", "Gain"], lines)
+
+
+def small(rows):
+    lines = [[shape(r), r["small"], r["tiled"], ratio(r["tiled"], r["small"])] for r in rows]
+    return table(["Shape", "small", "tiled", "Gain"], lines)
+
+
+def split(rows):
+    lines = [[shape(r), *map(r.get, ("chosen", "split", "matrix", "tiled"))] for r in rows]
+    return table(["Shape", "Chosen", "split", "matrix", "tiled"], lines)
+
+
+def selection(rows):
+    behind = {shape(row): row["chosen_us"] / row["best_us"] for row in rows}
+    mean, worst = geometric_mean(behind.values()), max(behind, key=behind.get)
+    line = [len(rows), f"{mean:.2f}x", f"{behind[worst]:.2f}x, at {worst}"]
+    return table(["Shapes", "Chosen over best, geometric mean", "Worst"], [line])
+
+
+# Each fills the marker of its name, from the section of its name.
+TABLES = peers, fresh, options, cold, interfaces, start, generation, small, split, selection
+
+
+def plot(rows, device):
+    means = {FAMILIES[family][0]: mean for family, (mean, _) in gains(rows).items()}
+    figure, axes = plt.subplots(figsize=(7, 3), layout="constrained")
+    bars = axes.barh(list(means), list(means.values()), 0.65, color=BAR)
+    axes.bar_label(bars, fmt="%.1fx", padding=4, color=INK, fontsize=9)
     axes.axvline(1, color=INK, linewidth=1, linestyle="--")
     axes.invert_yaxis()
     axes.set_xticks([1], ["ggml"])
     axes.tick_params(length=0, colors=INK)
     axes.spines[:].set_visible(False)
     axes.margins(x=0.08)
-    axes.set_title("Speed over ggml's Vulkan attention", loc="left", color=INK, fontsize=11)
+    title = f"Speed over ggml's Vulkan attention, on an {' '.join(device.split()[:2])}"
+    axes.set_title(title, loc="left", color=INK, fontsize=11)
     figure.savefig(DOCS / "speed.png", dpi=130)
 
 
 def main():
+    """The page is of the device that last ran beside the peers."""
     sections, page = results.load(), DOCS / "performance.md"
+    device = list(sections["peers"])[-1]
+    rows = {name: by_device[device] for name, by_device in sections.items()}
+    tables = {make.__name__: make(rows[make.__name__]) for make in TABLES}
     text = page.read_text()
-    for name, content in tables(sections):
-        if name not in ("summary", "start"):
-            content = (
-                f"On an {list(sections[name])[-1].replace(', NVIDIA', ', driver')}:\n\n{content}"
-            )
-        text = re.sub(
-            f"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{content}\n\2", text, flags=re.DOTALL
-        )
+    for name, content in (tables | {"summary": summary(rows["peers"])}).items():
+        marked = f"(<!-- {name} -->\n).*?(<!-- end -->)"
+        text = re.sub(marked, rf"\g<1>{content}\n\2", text, flags=re.DOTALL)
     page.write_text(text)
-    plot(sections["peers"])
+    plot(rows["peers"], device)
 
 
 if __name__ == "__main__":

@@ -129,10 +129,9 @@ void multiply_values(int block) {
 
 void share_rows(uint first_row) {
   UNROLL(s, ROW_SLOTS) if (IS_USED(s)) {
-    float sum = row_sum(sums[0][s]);
     uint r = row_of_slot(s) - first_row;
     if (r >= ROUND) continue;
-    if (rank_in_row() == 0) team_totals[r][team()] = vec2(peaks[0][s], sum);
+    if (rank_in_row() == 0) team_totals[r][team()] = vec2(peaks[0][s], sums[0][s]);
     UNROLL(e, PRODUCT_ELEMENTS) if (SLOT(e) == s) UNROLL(quad, V_TILES / 4) {
       uint d = 4 * quad, channel = V_CHANNEL(d / V_RUN, column_of_element(e)) + d % V_RUN;
       vec4 values;
@@ -161,5 +160,6 @@ void main() {
     if (next < work.end) request_values(next);
     block = next;
   }
+  UNROLL(s, ROW_SLOTS) sums[0][s] = row_sum(sums[0][s]);
   finish_teams();
 }

@@ -51,10 +51,10 @@ void score_keys() {
       UNROLL(r, BLOCK_Q) scores[r][j] = add_dot(scores[r][j], query[r], key);
     }
   }
-#define APPLY(rule) EACH_SCORE(r, j) scores[r][j] = rule(scores[r][j], rows[r], int(j));
-  APPLY(dequantized_score)
-  if (HAS_MASK) APPLY(masked)
-  if (rows[BLOCK_Q - 1].first > 0 || rows[0].end < int(BLOCK_KV)) APPLY(bounded)
+  EACH_SCORE(r, j) scores[r][j] = dequantized_score(scores[r][j], rows[r], int(j));
+  if (HAS_MASK) EACH_SCORE(r, j) scores[r][j] = masked(scores[r][j], rows[r], int(j));
+  if (rows[BLOCK_Q - 1].first > 0 || rows[0].end < int(BLOCK_KV))
+    EACH_SCORE(r, j) scores[r][j] = bounded(scores[r][j], rows[r], int(j));
 }
 
 void finish_rows(bool has_keys) {

@@ -31,9 +31,14 @@ struct Packed {
   uvec4 low, high;
 };
 
+// Element `at`, from the word that holds it.
+uint bits_in(uint array, uint word, uint at) {
+  uint bits = bits_of(TYPE(array));
+  return word >> at % (32 / bits) * bits & ~0u >> 32 - bits;
+}
+
 uint element_bits(uint array, uint at) {
-  uint bits = bits_of(TYPE(array)), per_word = 32 / bits;
-  return READ(array, words, at / per_word) >> at % per_word * bits & ~0u >> 32 - bits;
+  return bits_in(array, READ(array, words, at / (32 / bits_of(TYPE(array)))), at);
 }
 
 float element(uint array, uint at) { return unpack(TYPE(array), uvec4(element_bits(array, at))).x; }

@@ -41,9 +41,17 @@ float bounded(float score, Row row, int key) {
   return key >= row.first && key < row.end ? score : MINUS_INFINITY;
 }
 
+// Anything, for a key past the last. Where rows start on a word, neighbours share one load.
+float mask_entry(Row row, uint key) {
+  uint start = row_start(job.mask, row), last = uint(max(row.last_valid, 0));
+  if (MASK_ACCESS > WORDS) return element(MASK, start + min(key, last) * job.mask.column);
+  uint per_word = 32 / bits_of(MASK_TYPE);
+  uint word = mask_words[start / per_word + min(key / per_word, last / per_word)];
+  return unpack(MASK_TYPE, uvec4(bits_in(MASK, word, key))).x;
+}
+
 float masked(float score, Row row, int key) {
-  float entry =
-      element(MASK, row_start(job.mask, row) + uint(min(key, row.last_valid)) * job.mask.column);
+  float entry = mask_entry(row, uint(key));
   if (MASK_TYPE != BOOL) score += entry;
   return mask_hides(entry) ? MINUS_INFINITY : score;
 }

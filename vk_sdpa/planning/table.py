@@ -149,6 +149,8 @@ TABLE = (
         **NVIDIA_F32_DECODE, head_dim=over(256)),
     row("nvidia-f32-decode-512-long", "decode:base,workgroup=256,block_q=2,fill=1", H100,
         **NVIDIA_F32_DECODE, head_dim=(257, 512), scores=over(1 << 17)),
+    row("nvidia-f32-decode-512-longest", "decode:base,workgroup=256,fill=1", H100,
+        **NVIDIA_F32_DECODE, head_dim=(257, 512), rows=(1, 4), scores=over(1 << 18)),
     row("nvidia-f32-latent", f"{TILE_16X64},fill=2", H100,
         **NVIDIA_F32_DECODE, head_dim=over(512), scores=over(1 << 17)),
     row("nvidia-f32-latent-many", f"{TILE_64X64},fill=1", H100,
