@@ -165,3 +165,9 @@ def test_an_override_faces_the_same_checks_as_a_row(info):
 
 def test_rows_have_names_of_their_own():
     assert len({record.name for record in TABLE}) == len(TABLE)
+
+
+def test_nvidia_gives_large_groups_a_kernel_that_reads_k_and_v_once():
+    shapes = "64,71/1,1x8192,64", "64,32/2,1x32768,256", "256,64/8,16x512,128"
+    for info, shape in product(of_vendor("nvidia"), (*shapes, "8,128/1,16x8192,576/512,bf16")):
+        assert config(shape, info).route != "decode"

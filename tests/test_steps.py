@@ -102,3 +102,13 @@ def test_caches_and_device_arrays_work_inside_a_compiled_function():
         assert_attention(again, q, k[:, :, 2:-1], v[:, :, 2:-1])
         assert (keys == k[:, :, 2:-1]).all()
     """)
+
+
+def test_a_repeated_step_refuses_what_a_first_one_does():
+    q, k, v = Case(queries=1).inputs()
+    cache = filled(k, v)
+    for _ in range(3):
+        cache.attend(q, window=2)
+
+    with pytest.raises(vk_sdpa.Error, match="window"):
+        cache.attend(q, window=2.0)

@@ -200,3 +200,25 @@ def test_the_float64_reference_agrees_with_torch_on_every_option():
         oracle(q, k, v, is_causal=True, enable_gqa=True),
         atol=1e-14,
     )
+
+
+def test_a_cache_ties_its_result_to_new_keys_that_need_gradients(device):
+    q, k, v = (torch.randn(1, 2, 1, 16) for _ in range(3))
+    cache = vk_sdpa.KVCache(1, 2, 16)
+    for _ in range(3):
+        assert not cache.attend(q, k, v).requires_grad
+
+    out = cache.attend(q, k.requires_grad_(), v)
+
+    with pytest.raises(vk_sdpa.NoGradient):
+        out.sum().backward()
+
+
+def test_repeated_steps_from_tensors_give_tensors(device):
+    inputs = [torch.randn(1, heads, 5, 16).bfloat16() for heads in (4, 2, 2)]
+    cache = vk_sdpa.KVCache(1, 2, 16)
+
+    steps = [cache.attend(*(x[:, :, at : at + 1] for x in inputs)) for at in range(5)]
+
+    assert {step.dtype for step in steps} == {torch.bfloat16}
+    assert_close(torch.cat(steps, 2), reference.attention(*inputs, causal=True), "bfloat16")

@@ -106,7 +106,9 @@ class KVCache:
             arrays = host.tensors().unless_needy(arrays)
         with device.lock:
             shown = self._shown
-            settings = shown.layout, causal, config_from_environment(), *options.items()
+            settings: tuple[Any, ...] = shown.layout, causal, config_from_environment()
+            if options:  # with their types, since True, 1 and 1.0 are equal
+                settings += (*options.items(), *map(type, options.values()))
             key = plan_key(settings, arrays)
             if (plan := known_plan(device, key)) and self._repeat_step(plan, arrays):
                 if out is not None:
@@ -201,6 +203,8 @@ class KVCache:
             if keys != shown.lengths[-1]:
                 entries = first(store, keys)
         inputs = {"q": q, **entries, **new}
+        # Tensors go on as they came, so that the result is tied to those that need gradients.
+        inputs |= {name: x for name, x in (("new_k", k), ("new_v", v)) if host.is_tensor(x)}
         request = Request(self.device, inputs, length, causal=causal, **options)
         return request, store if appends else self._store
 

@@ -46,7 +46,9 @@ def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:
 def unless_needy(arrays: dict[str, Any]) -> dict[str, Any]:
     """The same, with numpy views in place of the tensors that require no gradient."""
     return {
-        name: to_numpy(x, name) if isinstance(x, torch.Tensor) and not x.requires_grad else x
+        name: to_numpy(x, name.removeprefix("new_"))
+        if isinstance(x, torch.Tensor) and not x.requires_grad
+        else x
         for name, x in arrays.items()
     }
 
