@@ -189,8 +189,8 @@ def test_candidates_are_legal_and_start_with_the_table(name, shape):
 def test_every_route_and_variant_comes_before_any_second_tiling():
     found = candidates(Case.parse("9,4/2,8x16,16").call().problem, DESCRIBED["h100"])
 
-    assert {str(config).partition(",")[0] for config in found[:7]} == {
-        *("decode:base", "decode:tile2", "decode:non_gqa"),
+    assert {str(config).partition(",")[0] for config in found[:8]} == {
+        *("decode:base", "decode:tile2", "decode:non_gqa", "decode:matrix"),
         *("tiled", "matrix", "small", "split"),
     }
 
