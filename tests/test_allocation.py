@@ -36,7 +36,7 @@ def small():
 @pytest.fixture(autouse=True)
 def _one_small_kernel(monkeypatch):
     """Pieces come in many shapes, and a software driver would compile a tile for each."""
-    monkeypatch.setenv("VK_SDPA_CONFIG", "decode,block_q=2")
+    monkeypatch.setenv("VK_SDPA_CONFIG", "decode:base,workgroup=128,block_q=2,block_kv=128")
 
 
 def assert_ran_in_pieces(device):

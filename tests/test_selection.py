@@ -171,3 +171,9 @@ def test_nvidia_gives_large_groups_a_kernel_that_reads_k_and_v_once():
     shapes = "64,71/1,1x8192,64", "64,32/2,1x32768,256", "256,64/8,16x512,128"
     for info, shape in product(of_vendor("nvidia"), (*shapes, "8,128/1,16x8192,576/512,bf16")):
         assert config(shape, info).route != "decode"
+
+
+@every_device
+def test_split_keeps_its_blocks_of_rows_full_however_many_the_keys(info):
+    split = plan("1,1,256x1000000,64", info, "split")
+    assert len(split.dispatches) < 1000

@@ -75,7 +75,13 @@ def attention(
         from vk_sdpa import torch_ops
 
         return torch_ops.attention(q, k, v, device=device, **options)
-    request = Request(find_device(device, q, k, v, mask, out), {"q": q, "k": k, "v": v}, **options)
+    return _attention(q, k, v, device, options)
+
+
+@untraced  # dynamo passes over a call that has no tensors, and then enters what it calls
+def _attention(q: Any, k: Any, v: Any, device: DeviceLike, options: dict[str, Any]) -> Any:
+    device = find_device(device, q, k, v, options["mask"], options["out"])
+    request = Request(device, {"q": q, "k": k, "v": v}, **options)
     request.run()
     return request.results()
 
@@ -109,6 +115,19 @@ def scaled_dot_product_attention(
         return torch_ops.scaled_dot_product_attention(
             query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    return _sdpa(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+@untraced
+def _sdpa(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Any:
     if isinstance(key, Quantized) or isinstance(value, Quantized):
         raise ArgumentTypeError("key or value is Quantized. Only vk_sdpa.attention takes that.")
     device = find_device(None, query, key, value, attn_mask)

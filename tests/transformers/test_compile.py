@@ -180,3 +180,12 @@ def test_generation_with_a_static_cache_in_one_graph(device, family, monkeypatch
     with kernels_run(device, 2 * 2):
         ours = generate(model, inputs, tokens=2, cache_implementation="static")
     assert_same_generation(ours, generate(tiny(family, "eager"), inputs, tokens=2))
+
+
+@pytest.mark.parametrize("call", [vk_sdpa.attention, vk_sdpa.scaled_dot_product_attention])
+def test_a_call_with_no_tensor_at_all_runs_between_graphs(call):
+    q = qkv()[0]
+    with vk_sdpa.Device() as device:  # a new one, which has yet to plan and to allocate
+        resident = device.array(q)
+        function = compiled(lambda x: (x + 1, call(*[resident] * 3)), fullgraph=False)
+        assert_close(function(q)[1].numpy(), reference.attention(q, q, q), "float32")

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from transformers import DynamicCache, StaticCache
 
 from tests.transformers.models import (
@@ -28,6 +29,11 @@ CACHES = {
 }
 
 
+def skip_where_eager_fails_too(condition):
+    if condition and transformers.__version__.startswith("5.17."):
+        pytest.skip("this release of transformers fails here with its own attention too")
+
+
 def layers(model):
     return model.config.num_hidden_layers
 
@@ -36,6 +42,7 @@ def layers(model):
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("lengths", [(LONG, LONG), (3, LONG)], ids=["long", "left-padded"])
 def test_greedy(device, family, cache, lengths):
+    skip_where_eager_fails_too((family, cache) == ("llama4_text", "static"))
     model, inputs = tiny(family), prompts(*lengths)
     with kernels_run(device, 8 * layers(model)):
         ours = generate(model, inputs, CACHES[cache](model.config))
@@ -74,6 +81,8 @@ def test_beams(device, family):
 @every_family
 @pytest.mark.parametrize("seed", [0, 1], ids=["drafts accepted", "drafts rejected"])
 def test_assisted_decoding(device, family, seed):
+    windowed = family in ("qwen2", "gemma2", "gpt_oss", "gemma4_text", "llama4_text")
+    skip_where_eager_fails_too(windowed and not seed)
     model, inputs = tiny(family), prompts(LONG)
     assistant = tiny("llama" if seed else family, "eager", seed)
     assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)

@@ -47,7 +47,10 @@ class Passes(Schedule):
 
     def dispatch_all(self) -> None:
         self._fit(("k", "v"), MAX_PACKED_BYTES, (BATCH, HEAD, KEY))
-        self._fit(("q", "products", "weights"), MAX_CHUNK_BYTES, (BATCH, HEAD, QUERY, MEMBER, KEY))
+        chunk = "q", "products", "weights"
+        # Rows are padded to a block, so the keys must be few enough for one whole block.
+        self._fit(chunk, MAX_CHUNK_BYTES, (KEY,), one_block=True)
+        self._fit(chunk, MAX_CHUNK_BYTES, (BATCH, HEAD, QUERY, MEMBER))
         super().dispatch_all()
 
     def note_floats(self, sizes: Shape) -> int:
@@ -142,9 +145,11 @@ class Passes(Schedule):
         )
         return {array.name: array for array in arrays}
 
-    def _fit(self, names: tuple[str, ...], budget: int, axes: tuple[int, ...]) -> None:
+    def _fit(
+        self, names: tuple[str, ...], budget: int, axes: tuple[int, ...], one_block: bool = False
+    ) -> None:
         def nbytes(sizes: Shape) -> int:
-            arrays = self._arrays(sizes)
+            arrays = self._arrays((1, 1, 1, 1, sizes[KEY]) if one_block else sizes)
             return sum(arrays[name].nbytes for name in names)
 
         self.space.shrink(axes, nbytes, min(budget, self.builder.device.max_binding_bytes))
