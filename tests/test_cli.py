@@ -27,6 +27,7 @@ from vk_sdpa.cases import Case
 from vk_sdpa.cli import app
 from vk_sdpa.cli.output import print_rows
 from vk_sdpa.planning.described import DESCRIBED
+from vk_sdpa.planning.records import row as table_row
 from vk_sdpa.planning.vendors import architecture_of
 
 DECODE, TINY = "1,4/2,1x100,16", "1,1,1x8,8"
@@ -287,6 +288,18 @@ def test_bench_by_default_compares_the_decode_variants(monkeypatch):
     for variant in "base", "tile2", "non_gqa":
         assert f"decode:{variant}," in table
     assert table.count("* ") == 2  # the title, and the automatic choice
+
+
+@pytest.mark.usefixtures("driver")  # for a device that holds no plans from the real table
+def test_bench_gives_the_decode_variants_the_sizes_of_the_table(monkeypatch):
+    tuned = table_row("tuned", "decode:base,fill=3", "a test", few_rows=True)
+    monkeypatch.setattr("vk_sdpa.planning.selection.TABLE", [tuned])
+    monkeypatch.setattr(sys.modules["vk_sdpa.cli.bench"], "EXECUTORCH", [Case.parse(DECODE)])
+
+    results = output_of("bench", "--rounds", 1, "--json")["results"]
+
+    configs = [each["config"] for each in results if "decode:matrix" not in each["config"]]
+    assert [config.rpartition(",")[2] for config in configs] == ["fill=3"] * 3
 
 
 @pytest.mark.parametrize(

@@ -104,9 +104,15 @@ def _items(
             yield Item(case, on, forced or [None])
     if not targets:
         for case in fitted(EXECUTORCH):
-            variants = DECODE_VARIANTS if case.q_len == 1 else ()
-            variants = tuple(legal(case.call().problem, device.info, variants))
-            yield Item(case, device, forced or [None, *variants])
+            yield Item(case, device, forced or [None, *_decode_variants(case, device)])
+
+
+def _decode_variants(case: Case, device: Device) -> list[Config]:
+    """Those that can run. They stay incomplete, so that the table gives each its sizes."""
+    if case.q_len > 1:
+        return []
+    problem = case.call().problem
+    return [each for each in DECODE_VARIANTS if any(legal(problem, device.info, [each]))]
 
 
 def _require_legal(items: list[Item]) -> None:
