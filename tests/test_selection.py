@@ -14,6 +14,7 @@ from vk_sdpa.planning.described import DESCRIBED
 from vk_sdpa.planning.records import Criteria, facts_of
 from vk_sdpa.planning.selection import choose
 from vk_sdpa.planning.table import TABLE
+from vk_sdpa.planning.vendors import architecture_of
 
 every_device = pytest.mark.parametrize("info", DESCRIBED.values(), ids=DESCRIBED)
 
@@ -177,3 +178,11 @@ def test_nvidia_gives_large_groups_a_kernel_that_reads_k_and_v_once():
 def test_split_keeps_its_blocks_of_rows_full_however_many_the_keys(info):
     split = plan("1,1,256x1000000,64", info, "split")
     assert len(split.dispatches) < 1000
+
+
+@pytest.mark.parametrize(
+    ("device_id", "architecture"),
+    [(0x56A0, ""), (0xE20B, "xe2"), (0xB640, ""), (0xD740, "xe2/xe3"), (0xD750, "xe2/xe3/xe3p")],
+)
+def test_intel_devices_are_told_apart_by_id(device_id, architecture):
+    assert architecture_of("intel", "Intel(R) Graphics", device_id) == architecture

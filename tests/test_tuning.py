@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import vk_sdpa
-from tests.test_cli import DECODE, invoke, output_of
+from tests.cli.commands import DECODE, invoke, output_of
 from vk_sdpa import tuning
 from vk_sdpa.bench.candidates import MAX_CANDIDATES, candidates
 from vk_sdpa.bench.workload import Workload
