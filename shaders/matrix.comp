@@ -21,12 +21,11 @@ const uint KEYS = BLOCK_KV, Q_CHUNKS = Q_TILES * DEPTH / 8, V_TILES = BLOCK_V / 
 #include "include/bands.glsl"
 
 // A line of K's tile is a key, or a channel if that is how K lies in memory.
-const bool K_BY_CHANNELS = K_ACCESS == TRANSPOSED_VECTORS && K_TYPE == NARROW_TYPE;
-const bool K_RUNS_DOWN = IS_TRANSPOSED(K) != K_BY_CHANNELS, V_RUNS_DOWN = IS_TRANSPOSED(V);
-const uint K_LINES = K_BY_CHANNELS ? 8 * Q_CHUNKS : KEYS;
+const bool K_RUNS_DOWN = IS_TRANSPOSED(K) != K_IN_COLUMNS, V_RUNS_DOWN = IS_TRANSPOSED(V);
+const uint K_LINES = K_IN_COLUMNS ? 8 * Q_CHUNKS : KEYS;
 
 // Shared memory is counted in chunks of 8 elements. Odd pitches avoid bank conflicts.
-const uint K_CHUNKS = K_BY_CHANNELS ? KEYS / 8 : Q_CHUNKS, V_CHUNKS = BLOCK_V / 8;
+const uint K_CHUNKS = K_IN_COLUMNS ? KEYS / 8 : Q_CHUNKS, V_CHUNKS = BLOCK_V / 8;
 const uint HELD_CHUNKS = HELD_TILES * DEPTH / 8;
 const uint K_PITCH = K_CHUNKS | 1, V_PITCH = V_CHUNKS | 1;
 const uint OUT_TILES = 2, OUT_PITCH = OUT_TILES * N / 4 + 1;
@@ -45,13 +44,14 @@ Left queries[BANDS][MAX(HELD_TILES, 1)];
 uvec4 in_flight[MAX(TURNS(K), TURNS(V))];
 
 uint band_start(uint band) { return (gl_SubgroupID * BANDS + band) * M; }
+uint key_order(uint column) { return column; }
 uint parked(uint band) { return band_start(band) * PARKED_PITCH; }
 uint desk() { return K_AT + gl_SubgroupID * DESK; }
 
 // Puts one round's chunks of a row of q on the desk, or where they stay parked.
 void stage_row(uint b, uint s, uint round) {
   uvec4 chunks[Q_TURNS];
-  open_row(b, s, chunks);
+  open_row(b, s, 0, chunks);
   UNROLL(turn, Q_TURNS) if (turn * ROW_LANES / DESK_CHUNKS == round) {
     uint chunk = turn_in_row(turn), line = row_of_slot(s);
     uint at = chunk < HELD_CHUNKS ? desk() + line * HELD_PITCH + chunk - round * DESK_CHUNKS
@@ -80,8 +80,8 @@ void request(uint array, int block) {
     uint line, chunk;
     if (!tile_item(RUNS_DOWN(array), LINES(array), CHUNKS(array), turn, line, chunk)) continue;
     uint channel = first_channel(array) + 8 * chunk;
-    in_flight[turn] = array == K && K_BY_CHANNELS
-                          ? fetch_keys(work.lead, block + int(8 * chunk), line)
+    in_flight[turn] = array == K && K_IN_COLUMNS
+                          ? fetch_keys(work.lead, block + int(8 * chunk), line, 8)
                           : fetch_kv(array, work.lead, block + int(line), channel, 8).low;
   }
 }
@@ -111,7 +111,7 @@ Left query_tile(uint b, uint d) {
 
 Right key_tile(uint n, uint d) {
   Right keys;
-  if (K_BY_CHANNELS)
+  if (K_IN_COLUMNS)
     coopMatLoad(keys, tile, K_AT + d * DEPTH * K_PITCH + n * N / 8, K_PITCH, BY_ROWS);
   else
     coopMatLoad(keys, tile, K_AT + n * N * K_PITCH + d * DEPTH / 8, K_PITCH, BY_COLUMNS);
@@ -126,7 +126,8 @@ void multiply_keys() {
       Right keys = key_tile(n, d);
       UNROLL(b, BANDS) products[b] = coopMatMulAdd(query_tile(b, d), keys, products[b]);
     }
-    UNROLL(b, BANDS) UNROLL(e, PRODUCT_ELEMENTS) scores[b][n][e] = products[b][e];
+    UNROLL(b, BANDS)
+      UNROLL(e, PRODUCT_ELEMENTS) scores[b][n][e] = scaled_product(b, e, products[b][e]);
   }
 }
 

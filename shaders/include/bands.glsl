@@ -4,11 +4,12 @@
 
 const uint KEY_TILES = KEYS / N, Q_TURNS = CEIL(Q_CHUNKS, ROW_LANES);
 const bool Q_IS_NARROW = Q_TYPE == NARROW_TYPE && K_SCALE != PER_CHANNEL;
+const bool K_IN_COLUMNS = K_ACCESS == TRANSPOSED_VECTORS && K_TYPE == NARROW_TYPE;
 
 #define EACH_SCORE(n, e) UNROLL(n, KEY_TILES) UNROLL(e, PRODUCT_ELEMENTS)
 #define SLOT(e) ENTRY(ELEMENT_SLOTS, e)
 #define IS_USED(slot) (ENTRY(SLOT_ROWS, slot) < BLOCK_Q)  // in decode, most rows may be padding
-#define KEY(n, e) (first_key + int((n) * N + column_of_element(e)))
+#define KEY(n, e) (first_key + int(key_order((n) * N + column_of_element(e))))
 
 Left weights[BANDS][KEYS / DEPTH];
 // Kept as plain floats between products: compilers copy whole matrices wherever branches join.
@@ -19,30 +20,32 @@ float row_scales[BANDS][ROW_SLOTS], peaks[BANDS][ROW_SLOTS], sums[BANDS][ROW_SLO
 float tops[BANDS][ROW_SLOTS], decays[BANDS][ROW_SLOTS];
 float output_units[BANDS][ROW_SLOTS];  // keeps weights times V's token scales within 16 bits
 
+// The kernel's: a band's first row, and which of a step's keys each column of the scores is.
 uint band_start(uint band);
+uint key_order(uint column);
 
 Row slot_row(uint band, uint slot) { return work_row(band_start(band) + row_of_slot(slot)); }
 
 // Starts one of this lane's rows, and gives the lane's chunks of its q in 16 bits.
-void open_row(uint b, uint s, out uvec4 chunks[Q_TURNS]) {
+void open_row(uint b, uint s, uint first_chunk, out uvec4 chunks[Q_TURNS]) {
   Row row = rows[b][s] = slot_row(b, s);
   peaks[b][s] = NO_PEAK;
   sums[b][s] = 0.0;
   output_units[b][s] = V_SCALE == PER_TOKEN ? 0.0 : 1.0;
   UNROLL(d, V_TILES) UNROLL(e, PRODUCT_ELEMENTS) if (SLOT(e) == s) outputs[b][d][e] = 0.0;
 
+#define CHANNEL(turn) (8 * (first_chunk + turn_in_row(turn)))
   Packed data[Q_TURNS];
   float largest = 0.0;
   UNROLL(turn, Q_TURNS) {
-    data[turn] = fetch_query(row, 8 * turn_in_row(turn), 8);
-    largest = max(largest, largest_query(data[turn], row, 8 * turn_in_row(turn)));
+    data[turn] = fetch_query(row, CHANNEL(turn), 8);
+    largest = max(largest, largest_query(data[turn], row, CHANNEL(turn)));
   }
   float unit = Q_IS_NARROW ? 1.0 : query_unit(row_max(largest));
   row_scales[b][s] = unit * product_scale();
   UNROLL(turn, Q_TURNS) {
-    chunks[turn] = Q_IS_NARROW
-                       ? data[turn].low
-                       : narrowed_query(NARROW_TYPE, data[turn], row, 8 * turn_in_row(turn), unit);
+    chunks[turn] = Q_IS_NARROW ? data[turn].low
+                               : narrowed_query(NARROW_TYPE, data[turn], row, CHANNEL(turn), unit);
   }
 }
 
@@ -68,12 +71,17 @@ void find_tops() {
   }
 }
 
+// Fused into the subtraction of the peak, this would leave a huge score far above its own peak.
+float scaled_product(uint b, uint e, float product) {
+  precise float scaled = product * row_scales[b][SLOT(e)];
+  return scaled;
+}
+
 // The subgroup's keys start at `first_key`, within `block`.
 void score_products(int block, int first_key) {
   UNROLL(b, BANDS) EACH_SCORE(n, e) {
-    // Fused into the subtraction of the peak, this would leave a huge score far above its own peak.
-    precise float scaled = scores[b][n][e] * row_scales[b][SLOT(e)];
-    scores[b][n][e] = score_of(scaled * token_scales[0][n][e], rows[b][SLOT(e)], KEY(n, e));
+    float scaled = scores[b][n][e] * token_scales[0][n][e];
+    scores[b][n][e] = score_of(scaled, rows[b][SLOT(e)], KEY(n, e));
   }
   find_tops();  // before the branch, where it overlaps with the products
   if (needs_mask(block) || needs_bounds(block)) {

@@ -44,11 +44,12 @@ Packed fetch_kv(uint array, Row row, int key, uint channel, uint count) {
                count);
 }
 
-// One channel of eight keys of a 16-bit K with TRANSPOSED_VECTORS. Keys past the last are garbage.
-uvec4 fetch_keys(Row row, int first_key, uint channel) {
+// One channel of 2, 4 or 8 keys of a 16-bit K with TRANSPOSED_VECTORS. Garbage past the last key.
+uvec4 fetch_keys(Row row, int first_key, uint channel, uint count) {
   uint start = head_start(job.k, row) + channel * job.k.column;
+  uint at = (start + uint(min(first_key, row.last_valid))) / count;
   if (channel >= HEAD_DIM) return uvec4(0);
-  return k_quads[(start + uint(min(first_key, row.last_valid))) / 8];
+  return count == 2 ? uvec4(k_words[at]) : count == 4 ? k_pairs[at].xyxy : k_quads[at];
 }
 
 vec4 kv_values(uint array, Packed data, uint which, Row row, int key, uint channel) {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vk_sdpa.planning import moves
 from vk_sdpa.planning.builder import Array, Builder
 from vk_sdpa.planning.plan import EXTRAS_BUFFER, SCRATCH_BUFFER
-from vk_sdpa.planning.problem import Problem
+from vk_sdpa.planning.problem import THIN_QUERIES, Problem
 from vk_sdpa.planning.view import F32, VECTOR_BYTES, Access, View
 
 SCALES = ("k_scale", "k_zero", "v_scale", "v_zero")
@@ -53,7 +53,9 @@ class Placement:
         array = self._call.arrays[name]
         # A mask's rows are always padded, so that its width never asks for another pipeline.
         view = self._builder.read(name, array, VECTOR_BYTES if name == "mask" else None)
-        if _reads_well(array.view):
+        # A copy repays itself only where many rows read the same keys.
+        is_read_once = name in ("k", "v") and self._call.problem.rows <= THIN_QUERIES
+        if _reads_well(array.view, by_elements=is_read_once and not array.on_host):
             return view
         self.copies.append(name)
         return view if array.on_host else self._relaid(view, f"{name} {SCRATCH_BUFFER}")
@@ -106,8 +108,9 @@ def _writes_well(view: View) -> bool:
     return view.access <= Access.WORDS and min(view.strides) >= 0
 
 
-def _reads_well(view: View) -> bool:
+def _reads_well(view: View, *, by_elements: bool) -> bool:
     if not view.size or not view.shape:
         return True
     forwards = all(view.strides[axis] > 0 for axis in view.moving_axes)
-    return forwards and (view.shape[-1] == 1 or view.strides[-1] in (0, 1) or view.transposed)
+    adjacent = view.shape[-1] == 1 or view.strides[-1] in (0, 1) or view.transposed
+    return forwards and (adjacent or by_elements)

@@ -26,6 +26,7 @@ from vk_sdpa.planning.routes.tiling import (
 
 MAX_ROWS = 8
 ROW_REGISTERS = 128  # for the queries and outputs of all rows
+SHARE_CHANNELS = 128  # of the output, in one subgroup's matrices
 MAX_TEAMS = 32  # their outputs are joined one after another
 MERGED_PER_LANE = 24  # with more slices, a dispatch of merge.comp is quicker
 F32_MAX_BLOCKS = 64  # a team adds its keys up one by one, and f32 results would show a long sum
@@ -96,17 +97,20 @@ def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling
     usable = [shape for shape in shapes if "DEPTH_LANES" in shape.constants]
     require(usable, "the device's matrices spread over its lanes in a way that decode cannot use")
     shape, lanes = usable[0], device.subgroup_size
-    workgroup = config.workgroup or SUBGROUPS * lanes
-    require_multiple("workgroup", workgroup, lanes)
-    step = workgroup // lanes * shape.depth
+    team = config.team or lanes * power_of_two(ceil_div(problem.value_dim, SHARE_CHANNELS))
+    workgroup = config.workgroup or max(SUBGROUPS * lanes, team)
+    require_multiple("team", team, lanes)
+    require_multiple("workgroup", workgroup, team)
+    shares, step = team // lanes, workgroup // team * shape.depth
     block_kv = config.block_kv or step
     require_multiple("block_kv", block_kv, step)
     rows = config.block_q or even_share(problem.rows, shape.m)
     require(rows <= shape.m, f"decode:matrix serves up to {shape.m} rows, not block_q={rows}")
 
-    head_dim = round_up(max(problem.head_dim, 1), 8 * shape.constants["DEPTH_LANES"])
-    block_v = round_up(max(problem.value_dim, 1), 4 * shape.n)
-    require_registers(block_kv * (head_dim + block_v) // 2 // workgroup + rows * block_v // lanes)
+    head_dim = round_up(max(problem.head_dim, 1), shares * 8 * shape.constants["DEPTH_LANES"])
+    block_v = round_up(max(problem.value_dim, 1), shares * 4 * shape.n)
+    require_registers(block_kv * (head_dim + block_v) // 2 // workgroup + rows * block_v // team)
+    score_parts = shape.m * (block_kv * shares if shares > 1 else 1)
     return Tiling(
         config=Config(
             "decode",
@@ -114,6 +118,7 @@ def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling
             workgroup=workgroup,
             block_q=rows,
             block_kv=block_kv,
+            team=team,
             matrix_n=shape.n,
             fill=config.fill or 2,
         ),
@@ -122,12 +127,12 @@ def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling
             **shape.constants,
             "WORKGROUP": workgroup,
             "SUBGROUP": lanes,
-            "TEAM": lanes,
+            "TEAM": team,
             "BLOCK_Q": rows,
             "BLOCK_KV": block_kv,
             "BLOCK_V": block_v,
         },
-        shared_bytes=VEC4_BYTES * shape.m * (head_dim // 8 | 1),
+        shared_bytes=VEC4_BYTES * (1 + shape.m * (head_dim // 8 | 1) + score_parts // 4),
         loops_per_block=block_kv * (head_dim + block_v) // workgroup,
     )
 
@@ -138,9 +143,11 @@ def _joined(problem: Problem, device: DeviceInfo, tiling: Tiling) -> Tiling:
     shared = tiling.shared_bytes + survey_bytes(problem) + VEC4_BYTES
     quads = max(ceil_div(problem.value_dim, 4), 1)
     row_bytes = workgroup // team * VEC4_BYTES * (quads + 1)
-    # Half the budget, so that several workgroups fit on a core.
-    at_once = even_share(rows, max((device.max_shared_bytes // 2 - shared) // row_bytes, 1))
-    lanes = min(max(power_of_two_within(workgroup // (rows * quads)), 1), team)
+    # Half the budget, where several workgroups are to fit on a core.
+    room = device.max_shared_bytes // (1 if tiling.config.fill == 1 else 2) - shared
+    at_once = even_share(rows, max(room // row_bytes, 1))
+    most_lanes = min(team, tiling.constants.get("SUBGROUP", team))
+    lanes = min(max(power_of_two_within(workgroup // (rows * quads)), 1), most_lanes)
     lanes *= device.shares_between_workgroups
     return replace(
         tiling,
