@@ -3,14 +3,15 @@
 Usage: python -m benchmarks.generation [--contexts 128 2048 8192]
 
 The model has SmolLM2-135M's shape and random weights, and all but its attention runs on the CPU.
-Each figure is a median over whole `generate` calls. The backends take turns, so that drift in the
-machine's speed hits both, and they go on until a context's share of --seconds is spent.
+Each figure is a median over `generate` calls, in which the backends take short turns, so that drift
+in the machine's speed hits both. First tokens start from a new cache. Later tokens go on from the
+prompt's cache, which is cropped back after each turn.
 """
 
 import argparse
 import time
 import warnings
-from itertools import pairwise
+from itertools import count, pairwise
 from statistics import median
 
 import torch
@@ -23,7 +24,6 @@ from benchmarks import results
 from vk_sdpa.transformers import VulkanCache, register
 
 BACKENDS = "sdpa", "vulkan"
-MOST_ROUNDS = 7
 
 
 class Clock(BaseStreamer):
@@ -56,14 +56,15 @@ def smollm2(layers: int) -> LlamaForCausalLM:
     return LlamaForCausalLM(config).eval()
 
 
-def generate(model, backend: str, prompt: torch.Tensor, tokens: int, cache_dtype) -> list[float]:
+def new_cache(model, backend: str, dtype):
+    if backend == "vulkan":
+        return VulkanCache(model.config, dtype=dtype)
+    return transformers.DynamicCache(config=model.config)
+
+
+def generate(model, backend: str, prompt: torch.Tensor, tokens: int, cache) -> list[float]:
     """The seconds that each token took, the first included."""
     model.set_attn_implementation(backend)
-    cache = (
-        VulkanCache(model.config, dtype=cache_dtype)
-        if backend == "vulkan"
-        else transformers.DynamicCache(config=model.config)
-    )
     clock = Clock()
     model.generate(
         prompt,
@@ -76,32 +77,47 @@ def generate(model, backend: str, prompt: torch.Tensor, tokens: int, cache_dtype
     return [end - start for start, end in pairwise(clock.times)]
 
 
+def in_turns(timed, seconds: float) -> dict[str, list[float]]:
+    """What `timed(backend)` gives, for as many rounds as fit, and at least one."""
+    times, start = {backend: [] for backend in BACKENDS}, time.perf_counter()
+    for rounds in count(1):
+        for backend in BACKENDS:
+            times[backend].append(timed(backend))
+        if (time.perf_counter() - start) * (rounds + 1) / rounds > seconds:
+            return times
+
+
 def measure(
     model, warm_up_model, context: int, seconds: float, options: argparse.Namespace
 ) -> dict:
-    prompt = torch.randint(1, model.config.vocab_size, (1, context))
-    generate(warm_up_model, "vulkan", prompt, 3, options.cache_dtype)
-    runs = {backend: [] for backend in BACKENDS}
-    start = time.perf_counter()
-    for rounds in range(1, MOST_ROUNDS + 1):
-        for backend in BACKENDS:
-            runs[backend].append(
-                generate(model, backend, prompt, options.tokens + 1, options.cache_dtype)
-            )
-        if (time.perf_counter() - start) * (rounds + 1) / rounds > seconds:
-            break
-    row = {"dtype": str(model.dtype).removeprefix("torch."), "context": context, "rounds": rounds}
-    for backend, times in runs.items():
-        row[f"{backend}_first_ms"] = 1e3 * median(run[0] for run in times)
-        row[f"{backend}_per_second"] = 1 / median(step for run in times for step in run[1:])
-    return row
+    tokens, caches = torch.randint(1, model.config.vocab_size, (1, context + 1)), {}
+    prompt, dtype = tokens[:, :context], options.cache_dtype
+    generate(warm_up_model, "vulkan", prompt, 3, new_cache(warm_up_model, "vulkan", dtype))
+
+    def first_token(backend: str) -> float:
+        caches[backend] = new_cache(model, backend, dtype)
+        return generate(model, backend, prompt, 1, caches[backend])[0]
+
+    def later_token(backend: str) -> float:
+        steps = generate(model, backend, tokens, options.tokens + 1, caches[backend])[1:]
+        caches[backend].crop(context - caches[backend].get_seq_length())
+        return median(steps)
+
+    firsts = in_turns(first_token, seconds)
+    steps = in_turns(later_token, options.decode_seconds)
+    row = {"dtype": str(model.dtype).removeprefix("torch."), "context": context}
+    for backend in BACKENDS:
+        row[f"{backend}_first_ms"] = 1e3 * median(firsts[backend])
+        row[f"{backend}_per_second"] = 1 / median(steps[backend])
+    return row | {"first_rounds": len(firsts["sdpa"]), "decode_rounds": len(steps["sdpa"])}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048, 8192])
-    parser.add_argument("--tokens", type=int, default=24, help="decode steps in each call")
-    parser.add_argument("--seconds", type=float, default=36, help="for each dtype")
+    parser.add_argument("--tokens", type=int, default=8, help="decode steps in a turn")
+    parser.add_argument("--seconds", type=float, default=36, help="for a dtype's first tokens")
+    parser.add_argument("--decode-seconds", type=float, default=6, help="for each row")
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--cache-dtype", help="VulkanCache's; by default the model's")
@@ -112,7 +128,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     # One layer makes every pipeline that the whole model needs, in a fraction of the time.
     models = smollm2(options.layers), smollm2(1)
-    weights = [context**0.25 for context in options.contexts]
+    weights = [context**0.5 for context in options.contexts]
     rows = []
     for dtype in options.dtypes:
         for model in models:

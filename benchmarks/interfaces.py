@@ -1,5 +1,6 @@
 """Wall time through each interface that users call, with copies and Python, and start-up time."""
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -99,6 +100,7 @@ def main():
     identity = vk_sdpa.default_device().identity
     results.save("interfaces", identity, list(rows.values()))
 
+    compileall.compile_dir(Path(vk_sdpa.__file__).parent, quiet=1)  # as installing it does
     runs = [subprocess.check_output([sys.executable, "-c", START_UP]).split() for _ in range(4)]
     imported, driver, first = np.median(np.array(runs[1:], float), 0) * 1e3
     row = {"import_ms": imported, "driver_ms": driver, "first_result_ms": first}

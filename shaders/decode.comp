@@ -93,12 +93,10 @@ void attend(int block, int next) {
   if (next < work.end) request_values(next);
 }
 
-void share_rows(uint first_row) {
-  UNROLL(r, BLOCK_Q) if (r / ROUND == first_row / ROUND) {
-    if (lane() == 0) team_totals[r % ROUND][team()] = vec2(peaks[r], sums[r]);
-    UNROLL(i, V_SLOTS * TILE) if (channel_of(i) < 4 * QUADS) {
-      team_outputs[r % ROUND][team()][channel_of(i) / 4] = outputs[r][i];
-    }
+void share_row(uint r) {
+  if (lane() == 0) team_totals[r % ROUND][team()] = vec2(peaks[r], sums[r]);
+  UNROLL(i, V_SLOTS * TILE) if (channel_of(i) < 4 * QUADS) {
+    team_outputs[r % ROUND][team()][channel_of(i) / 4] = outputs[r][i];
   }
 }
 

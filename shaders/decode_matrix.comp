@@ -75,7 +75,6 @@ void request_keys(int block) {
     if (K_BY_CHANNELS) k[i][run].low = fetch_keys(work.lead, K_KEY(0), K_CHANNEL(run) + i, LANE_KEYS);
     else k[i][run] = fetch_kv(K, work.lead, K_KEY(i), K_CHANNEL(run), K_RUN);
   }
-  request_scales(K, team_start(block));
 }
 
 void request_values(int block) {
@@ -159,7 +158,9 @@ void multiply_values(int block) {
   }
 }
 
-void share_rows(uint first_row) {
+// Rows lie in different lanes, so a round's rows go together.
+void share_row(uint first_row) {
+  if (first_row % ROUND != 0) return;
   UNROLL(s, ROW_SLOTS) if (IS_USED(s)) {
     uint r = row_of_slot(s) - first_row;
     if (r >= ROUND) continue;
@@ -178,15 +179,17 @@ void main() {
   int block = next_visible(work.begin);
   if (block < work.end) {
     request_keys(block);
+    request_scales(K, team_start(block));
     request_values(block);
   }
   open_rows();
   [[dont_unroll]] while (block < work.end) {
     int next = next_visible(block + int(BLOCK_KV));
     multiply_keys(block);
+    if (next < work.end) request_keys(next);
     if (SHARES > 1) add_up_shares();
     score_products(block, team_start(block));
-    if (next < work.end) request_keys(next);
+    if (next < work.end) request_scales(K, team_start(next));
     raise_peaks();
     weigh_scores();
     multiply_values(block);

@@ -55,8 +55,7 @@ class KVCache:
         )
         self.capacity = None if capacity is None else _count(capacity, "capacity", 0)
         self.device = find_device(device)
-        dims = self.head_dim, self.value_dim
-        self._allocator = Allocator(self.device, self.kv_heads, dims, self.capacity)
+        self._allocator = Allocator(self.kv_heads, (self.head_dim, self.value_dim), self.capacity)
         self._dtypes = cache_dtypes(dtype)
         self._length = 0
         self._store: Store = {}
@@ -229,9 +228,8 @@ class KVCache:
                 f"{self.kv_heads}, tokens, {self.head_dim}] and [{self.batch}, {self.kv_heads}, "
                 f"tokens, {self.value_dim}]."
             )
-        if k.dtype not in FLOATS or v.dtype not in FLOATS:
-            for name, array in (("k", k), ("v", v)):
-                host.dtype_named(array.dtype.name, name, FLOATS)
+        if k.dtype not in FLOATS or v.dtype not in FLOATS:  # or only in another byte order
+            k, v = _native_floats(k, "k"), _native_floats(v, "v")
         most = MAX_LENGTH if self.capacity is None else self.capacity
         if self._length + count > most:
             raise LimitError(
@@ -254,15 +252,15 @@ class KVCache:
             if length <= self._store["k"].shape[2]:
                 return self._store
             return self._rebuilt(self.batch, length)
-        k, v = (np.dtype(new[name].dtype.name) if new else F32 for name in ("new_k", "new_v"))
-        return self._allocator.allocate(self.batch, length, self._dtypes or (k, v))
+        given = (new["new_k"].dtype, new["new_v"].dtype) if new else (F32, F32)
+        return self._allocator.allocate(self.device, self.batch, length, self._dtypes or given)
 
     def _rebuilt(
         self, batch: int, length: int, *, start: int = 0, rows: Sequence[int] | None = None
     ) -> Store:
         """A new store, with room for `length` and the entries from `start` on."""
         dtypes = self._store["k"].dtype, self._store["v"].dtype
-        store = self._allocator.allocate(batch, length, dtypes)
+        store = self._allocator.allocate(self.device, batch, length, dtypes)
         copy_entries(self._store, store, range(start, self.capacity or self._length), rows)
         return store
 
@@ -310,6 +308,11 @@ def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -
         and not request.options.return_lse
         and not request.arrays.keys() & {"sinks", "slopes", "lengths"}
     )
+
+
+def _native_floats(array: AnyArray, name: str) -> AnyArray:
+    dtype = host.dtype_named(array.dtype.name, name, FLOATS)
+    return array if array.dtype == dtype else np.asarray(array, dtype)
 
 
 def _count(value: Any, name: str, least: int, most: int = MAX_LENGTH) -> int:

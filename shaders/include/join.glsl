@@ -14,8 +14,8 @@ shared bool is_last;
 shared vec4 team_outputs[ROUND][TEAMS][QUADS];
 shared vec2 team_totals[ROUND][TEAMS];
 
-// The kernel's: fills this team's part of those two, for ROUND rows from `first_row` on.
-void share_rows(uint first_row);
+// The kernel's: fills this team's part of those two for row `r`, or for its whole round.
+void share_row(uint r);
 
 void join_teams(uint first_row) {
   for (uint i = thread(); i < min(ROUND, BLOCK_Q - first_row) * QUADS; i += WORKGROUP) {
@@ -56,11 +56,13 @@ void merge_if_last() {
 }
 
 void finish_teams() {
-  UNROLL(round, CEIL(BLOCK_Q, ROUND)) {
-    if (round > 0) barrier();
-    share_rows(round * ROUND);
-    barrier();
-    join_teams(round * ROUND);
+  UNROLL(r, BLOCK_Q) {
+    if (r > 0 && r % ROUND == 0) barrier();
+    share_row(r);
+    if (r % ROUND == ROUND - 1 || r == BLOCK_Q - 1) {
+      barrier();
+      join_teams(r - r % ROUND);
+    }
   }
   if (MERGE_LANES > 0 && job.merges != 0) merge_if_last();
 }

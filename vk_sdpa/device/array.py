@@ -89,6 +89,13 @@ class DeviceArray:
                 )
         return self._with(View(self.dtype, tuple(shape), tuple(strides), offset))
 
+    def first_rows(self, count: int) -> DeviceArray:
+        """`self[..., :count, :]`, in a fifth of the time."""
+        dtype, shape, strides, offset, _ = self.view
+        if count >= shape[-2]:
+            return self
+        return self._with(View(dtype, (*shape[:-2], count, shape[-1]), strides, offset))
+
     def transpose(self, *axes: Any) -> DeviceArray:
         """As numpy's: takes the new order of all axes."""
         return self._like(operator.methodcaller("transpose", *axes))

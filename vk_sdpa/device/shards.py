@@ -52,6 +52,9 @@ class ShardedArray(DeviceArray):
                 kept.append(Shard(max(entry - entries.start, 0), max(head - heads.start, 0), part))
         return joined(kept) if kept else self._refuse()
 
+    def first_rows(self, count: int) -> DeviceArray:
+        return self[:, :, :count]
+
     def _with(self, view: View) -> NoReturn:
         self._refuse()
 

@@ -64,11 +64,11 @@ class View(NamedTuple):
     @property
     def end(self) -> int:
         """The byte after the last element."""
-        if not self.size:
-            return 0
-        axes = zip(self.shape, self.strides, strict=True)
-        reach = sum(max(step, 0) * (n - 1) for n, step in axes)
-        return (self.offset + reach + 1) * self.dtype.itemsize
+        last = self.offset
+        for axis, step in enumerate(self.strides):
+            if step > 0:
+                last += step * (self.shape[axis] - 1)
+        return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
 
     @property
     def moving_axes(self) -> list[int]:

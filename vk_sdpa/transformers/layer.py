@@ -154,7 +154,7 @@ class VulkanLayer(CacheLayerMixin):
             self.store.append(*pending)
 
     def trim(self) -> None:
-        if not self.record_past:
+        if self.is_sliding and not self.record_past:
             self._drop_surplus()
 
     def _drop_surplus(self) -> None:
@@ -168,9 +168,10 @@ class VulkanLayer(CacheLayerMixin):
             self._dropped += surplus
 
     def _before_change(self) -> None:
-        self.flush()
+        if self._pending or self.downloads:
+            self.flush()
+            self.downloads = {}
         self.revision += 1
-        self.downloads = {}
 
     def _held(self, index: int) -> torch.Tensor | None:
         if self.store is None:
