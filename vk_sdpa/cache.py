@@ -98,25 +98,30 @@ class KVCache:
         **options: Any,
     ) -> Any:
         """Appends k and v, if given, and attends over all entries. Options are `attention`'s."""
+        return self.attend_untraced(q, k, v, out, {"causal": causal, **options})
+
+    def attend_untraced(self, q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Any:
+        """For callers that have already left torch.compile's graph."""
         device, arrays = self.device, {"q": q, "new_k": k, "new_v": v}
         if out is not None:
             arrays["out"] = out
-        if from_torch := type(q) is not np.ndarray and host.is_tensor(q):
-            arrays = host.tensors().unless_needy(arrays)
+        from_torch = type(q) is not np.ndarray and host.is_tensor(q)
         with device.lock:
-            shown = self._shown
-            settings: tuple[Any, ...] = shown.layout, causal, config_from_environment()
-            if options:  # with their types, since True, 1 and 1.0 are equal
-                settings += (*options.items(), *map(type, options.values()))
-            key = plan_key(settings, arrays)
+            store, shown = self._store, self._shown
+            state = shown.layout or (self._allocator, self.batch, self._length, self._dtypes)
+            # Options come with their types, since True, 1 and 1.0 are equal.
+            values = options.values()
+            settings = state, config_from_environment(), *options, *values, *map(type, values)
+            key = (host.tensors().plan_key if from_torch else plan_key)(settings, arrays)
             if (plan := known_plan(device, key)) and self._repeat_step(plan, arrays):
                 if out is not None:
                     return out
                 return host.tensors().from_numpy(arrays["out"]) if from_torch else arrays["out"]
 
-            request, store = self._request(q, k, v, causal, {**options, "out": out})
-            self._commit(store, request.kv_len, request.run())
-            if self._shown is shown is not NOTHING_SHOWN and _repeats(request, arrays, options):
+            request, new_store = self._request(q, k, v, {**options, "out": out})
+            self._commit(new_store, request.kv_len, request.run())
+            same_state = self._shown is shown is not NOTHING_SHOWN if store else k is not None
+            if key and same_state and _repeats(request, arrays, options):
                 device.plans[key] = request.whole_plan
         return request.results()
 
@@ -126,7 +131,7 @@ class KVCache:
     ) -> Plan:
         """How `attend` would run."""
         with self.device.lock:
-            return self._request(q, k, v, causal, options)[0].explain()
+            return self._request(q, k, v, {"causal": causal, **options})[0].explain()
 
     def crop(self, length: int) -> None:
         """Keeps the first `length` entries. The others never matter again."""
@@ -179,15 +184,19 @@ class KVCache:
         """A step like an earlier one passes the same checks, so it goes straight to that plan."""
         k, out = arrays["new_k"], arrays.get("out")
         length = self._length + (0 if k is None else k.shape[2])
-        if length not in self._shown.lengths or not (out is None or out.flags.writeable):
+        store, shown = self._store, self._shown
+        if not store:
+            dtypes = plan.problem.k_dtype, plan.problem.v_dtype
+            store = self._allocator.allocate(self.device, self.batch, length, dtypes)
+            shown = show(store, length)
+        if length not in shown.lengths or (type(out) is np.ndarray and not out.flags.writeable):
             return False
-        arrays |= self._shown.entries
-        self._commit(self._store, length, self.device.run_attention(plan, arrays, length))
+        arrays |= shown.entries
+        self._commit(store, length, self.device.run_attention(plan, arrays, length))
+        self._shown = shown
         return True
 
-    def _request(
-        self, q: Any, k: Any, v: Any, causal: bool | str, options: dict[str, Any]
-    ) -> tuple[Request, Store]:
+    def _request(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Request, Store]:
         appends = k is not None or v is not None
         new, length = self._checked(k, v) if appends else ({}, self._length)
         store = self._room_for(length, new)
@@ -204,7 +213,7 @@ class KVCache:
         inputs = {"q": q, **entries, **new}
         # Tensors go on as they came, so that the result is tied to those that need gradients.
         inputs |= {name: x for name, x in (("new_k", k), ("new_v", v)) if host.is_tensor(x)}
-        request = Request(self.device, inputs, length, causal=causal, **options)
+        request = Request(self.device, inputs, length, **options)
         return request, store if appends else self._store
 
     def _widened(self, mask: Any, length: int, shown: int) -> tuple[AnyArray, int]:
@@ -303,7 +312,11 @@ def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -
         request.whole_plan is not None
         # On the device, these may share memory with the cache or with q.
         and not any(isinstance(given.get(name), DeviceArray) for name in ("new_k", "new_v", "out"))
-        and plan_key((), given) == plan_key((), {name: request.arrays.get(name) for name in given})
+        and all(
+            host.is_tensor(x) if host.is_tensor(given["q"]) else x is request.arrays[name]
+            for name, x in given.items()
+            if x is not None
+        )
         and all(isinstance(value, PLAIN) for value in options.values())
         and not request.options.return_lse
         and not request.arrays.keys() & {"sinks", "slopes", "lengths"}

@@ -125,8 +125,8 @@ class Allocator(NamedTuple):
         if total > max(limits.heap_bytes, 2 * limits.max_allocation_bytes):
             raise LimitError(
                 f"a cache with room for {room:,} tokens takes {total:,} bytes, and "
-                f"{limits.device_name} has {limits.heap_bytes:,}. Use a smaller batch or capacity, or "
-                "a narrower dtype."
+                f"{limits.device_name} has {limits.heap_bytes:,}. Use a smaller batch or "
+                "capacity, or a narrower dtype."
             )
         return room, most // max(room, 1)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -32,6 +32,12 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+@torch.inference_mode(False)
+def writable(array: NDArray[Any]) -> torch.Tensor:
+    """In any mode, whichever it was made in."""
+    return from_numpy(array)
+
+
 def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:
     if not torch.is_grad_enabled():
         return []
@@ -43,14 +49,19 @@ def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:
     return needy
 
 
-def unless_needy(arrays: dict[str, Any]) -> dict[str, Any]:
-    """The same, with numpy views in place of the tensors that require no gradient."""
-    return {
-        name: to_numpy(x, name.removeprefix("new_"))
-        if isinstance(x, torch.Tensor) and not x.requires_grad
-        else x
-        for name, x in arrays.items()
-    }
+def plan_key(settings: Hashable, arrays: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    """As the device's, for tensors that plans can take as they are. None if there are others."""
+    key = [settings]
+    try:
+        for name, x in arrays.items():
+            if x is None:
+                continue
+            if type(x) is not torch.Tensor or x.requires_grad or not x.is_cpu:
+                return None
+            key += name, x.dtype, x.shape, x.stride()
+    except RuntimeError:  # sparse or nested
+        return None
+    return tuple(key)
 
 
 def result(array: NDArray[Any], needy: list[torch.Tensor]) -> torch.Tensor:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from vk_sdpa import host
 from vk_sdpa.bounded import Bounded
-from vk_sdpa.device import driver, launch
+from vk_sdpa.device import driver, staging
 from vk_sdpa.device.array import DeviceArray, Lease
 from vk_sdpa.device.disk import DiskCache
 from vk_sdpa.device.probe import with_layouts
@@ -291,7 +291,7 @@ def _before_exit() -> None:
 
 
 def _after_fork() -> None:
-    launch.copiers.cache_clear()
+    staging.copiers.cache_clear()
     for device in _opened:
         device._abandon()
 

@@ -1,24 +1,18 @@
-"""Commands bound to real buffers: how host arrays get in and out, and what gets recorded."""
+"""Commands bound to real buffers: where each lies, and what gets recorded."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from itertools import pairwise, starmap
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from vk_sdpa.device.memory import Buffer, Memory, Place, size_class
 from vk_sdpa.device.pacing import Run
 from vk_sdpa.device.pipelines import Pipelines
+from vk_sdpa.device.staging import Staging
 from vk_sdpa.planning.job import BINDINGS, JOB_BYTES
 from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Binding, Commands
 from vk_sdpa.planning.space import BINDING_ALIGNMENT
-from vk_sdpa.planning.view import View
 
 if TYPE_CHECKING:
     from vk_sdpa.device._kompute import Sequence, Span
@@ -26,8 +20,6 @@ if TYPE_CHECKING:
 MAX_DIRECT_BYTES = 256 << 10  # less than this crosses the bus faster than a copy command starts
 MAX_BRIEF_FLOPS = 1e8  # milliseconds on the slowest GPU
 MAX_WORKGROUPS = 65535  # per dispatch, on any device
-# Waking a thread takes as long as copying a megabyte, so more threads or smaller shares lose.
-MIN_SHARED_BYTES, COPY_THREADS = 2 << 20, 4
 # Barriers' stages and accesses. The wider a barrier, the more it costs.
 KERNELS = 0x800, 0x20 | 0x40
 KERNELS_AND_COPIES = 0x800 | 0x1000, 0x8 | 0x20 | 0x40 | 0x800 | 0x1000
@@ -76,18 +68,19 @@ class Launch:
                     self.fetches.append(Transfer(device, host, moved))
 
         self.uses = {*self.buffers.values(), *host_side.values()}
-        self.parameters = host_side[PARAMETERS_BUFFER].mapped.data[: len(commands.parameters)]
-        self.kv_lens = np.frombuffer(self.parameters, np.int32)[:: JOB_BYTES // 4]
-        self.status = self.buffers[STATUS_BUFFER].mapped.data[:12].cast("I")
-        self.uploads = [_window(name, view, host_side) for name, view in commands.uploads.items()]
-        self.downloads = [
-            _window(name, view, host_side) for name, view in commands.downloads.items()
+        # Memoryviews, since numpy's code is cold amid a model.
+        self._jobs = commands.parameters
+        self._parameters = host_side[PARAMETERS_BUFFER].mapped.data[: len(self._jobs)]
+        self._kv_lens = self._parameters.cast("i")[:: JOB_BYTES // 4]
+        self._zeros = [
+            host_side[view.buffer].mapped.data[view.offset * view.dtype.itemsize : view.end]
+            for view in commands.zeros
         ]
-        self.zeros = [_window("", view, host_side)[1] for view in commands.zeros]
-        self.uploaded_bytes = sum(window.nbytes for _, window, _ in self.uploads)
-        self.downloaded_bytes = sum(window.nbytes for _, window, _ in self.downloads)
-        self.is_small = max(self.uploaded_bytes, self.downloaded_bytes) < MIN_SHARED_BYTES
-        self._is_brief = self.is_small and sum(commands.flops) < MAX_BRIEF_FLOPS
+        self.status = self.buffers[STATUS_BUFFER].mapped.data[:12].cast("I")
+        self.uploads = Staging(commands.uploads, host_side)
+        self.downloads = Staging(commands.downloads, host_side)
+        is_small = self.uploads.is_small and self.downloads.is_small
+        self._is_brief = is_small and sum(commands.flops) < MAX_BRIEF_FLOPS
         self.mark = STARTED if self._is_brief else FINISHED
         # Launches that agree on this record the same commands.
         self.recording_key = (
@@ -98,6 +91,16 @@ class Launch:
             *self.fetches,
         )
 
+    def load(self, arrays: Mapping[str, Any], kv_len: int) -> None:
+        """Writes a call's parameters and host arrays. Other launches share their buffers."""
+        self._parameters[:] = self._jobs
+        for job in range(len(self._kv_lens)):
+            self._kv_lens[job] = kv_len
+        for counters in self._zeros:
+            counters[:] = bytes(len(counters))
+        self.status[REFUSED] = 0
+        self.uploads.write(arrays)
+
     def record_transfers(self, sequence: Sequence, transfers: list[Transfer]) -> None:
         if transfers:
             sequence.barrier(KERNELS_AND_COPIES, KERNELS_AND_COPIES)
@@ -106,6 +109,7 @@ class Launch:
             sequence.barrier(KERNELS_AND_COPIES, KERNELS_AND_COPIES)
 
     def record_runs(self, sequence: Sequence, runs: list[Run], pipelines: Pipelines) -> None:
+        """The caller adds the barrier after the last."""
         for number, run in enumerate(runs, 1):
             dispatch, end = run.dispatch, run.first + run.workgroups
             pipeline, spans = (
@@ -116,7 +120,7 @@ class Launch:
                 if first > run.first:  # one run's dispatches may share counters
                     sequence.barrier(KERNELS, KERNELS)
                 sequence.dispatch(pipeline, spans, min(end - first, MAX_WORKGROUPS), first)
-            if run.ends_stage or number == len(runs):
+            if run.ends_stage and number < len(runs):
                 sequence.barrier(KERNELS, KERNELS)
 
     def _span(self, slot: int, binding: Binding | None) -> Span:
@@ -152,56 +156,3 @@ class Launch:
             sequence.barrier(KERNELS_AND_COPIES, KERNELS_AND_COPIES)
             sequence.fill(mark, 1)
         sequence.barrier(KERNELS_AND_COPIES, EVERYTHING)
-
-
-def _window(
-    name: str, view: View, buffers: Mapping[str, Buffer]
-) -> tuple[str, NDArray[Any], tuple[slice, ...] | None]:
-    """The numpy view of a staged array, and the index that drops the array's broadcast entries."""
-    distinct, itemsize = view.unbroadcast(), view.dtype.itemsize
-    strides = [step * itemsize for step in view.strides]
-    window: NDArray[Any] = (
-        np.empty(distinct.shape, view.dtype)
-        if not view.size
-        else np.ndarray(
-            distinct.shape,
-            view.dtype,
-            buffers[view.buffer].mapped.data,
-            view.offset * itemsize,
-            strides,
-        )
-    )
-    return name, window, tuple(map(slice, distinct.shape)) if distinct != view else None
-
-
-def copy_together(pairs: list[tuple[NDArray[Any], NDArray[Any]]]) -> None:
-    """Copies each (target, source). One thread cannot keep up with the bus, so a few share them."""
-    shares: list[list[tuple[NDArray[Any], NDArray[Any]]]] = [[] for _ in range(COPY_THREADS)]
-    for target, source in pairs:
-        if target.nbytes < MIN_SHARED_BYTES:
-            shares[0].append((target, source))
-            continue
-        outermost_first = sorted(range(target.ndim), key=lambda axis: -abs(target.strides[axis]))
-        axis = max(outermost_first, key=lambda axis: min(target.shape[axis], COPY_THREADS))
-        edges = [target.shape[axis] * i // COPY_THREADS for i in range(COPY_THREADS + 1)]
-        for share, ends in zip(shares, pairwise(edges), strict=True):
-            part = (slice(None),) * axis + (slice(*ends),)
-            share.append((target[part], source[part]))
-    if not threading.main_thread().is_alive():  # Python has shut the pool down
-        return _copy_each(pairs)
-    others = [copiers().submit(_copy_each, share) for share in shares[1:] if share]
-    try:
-        _copy_each(shares[0])
-    finally:
-        for other in others:
-            other.result()
-
-
-def _copy_each(pairs: list[tuple[NDArray[Any], NDArray[Any]]]) -> None:
-    for target, source in pairs:
-        target[...] = source
-
-
-@cache
-def copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(COPY_THREADS - 1, "vk_sdpa")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
-from vk_sdpa.device.launch import REFUSED, Launch, copy_together
+from vk_sdpa.device.launch import KERNELS, REFUSED, Launch
 from vk_sdpa.device.memory import Buffer, Memory
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
@@ -58,12 +58,8 @@ class Queue:
             self._run_paced(commands, launch)
         if self.memory.needs_trim or self.memory.returned:
             self.memory.trim()
-        if launch.is_small:
-            for name, window, _ in launch.downloads:
-                arrays[name][...] = window
-        else:
-            copy_together([(arrays[name], window) for name, window, _ in launch.downloads])
-        self._stats["bytes_downloaded"] += launch.downloaded_bytes
+        launch.downloads.read(arrays)
+        self._stats["bytes_downloaded"] += launch.downloads.bytes
         return not launch.status[REFUSED]
 
     def timer(
@@ -87,6 +83,7 @@ class Queue:
             sequence.stamp()
             for runs in timed:
                 launch.record_runs(sequence, runs * repeats, self.pipelines)
+                sequence.barrier(KERNELS, KERNELS)
                 sequence.stamp()
             return sequence
 
@@ -99,7 +96,6 @@ class Queue:
         return measure
 
     def _load(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> Launch:
-        """Writes a call's parameters and host arrays."""
         key: tuple[Any, ...] = (commands,)
         for name in commands.resident:
             key += (arrays[name].buffer,)
@@ -109,21 +105,8 @@ class Queue:
                 commands, dict(zip(commands.resident, key[1:], strict=True)), self.memory
             )
             self._launches[key] = launch
-        launch.parameters[:] = commands.parameters
-        launch.kv_lens.fill(kv_len)
-        launch.status[REFUSED] = 0
-        for window in launch.zeros:
-            window.fill(0)
-        large = []
-        for name, window, distinct in launch.uploads:
-            source = arrays[name][distinct] if distinct else arrays[name]
-            if launch.is_small:
-                window[...] = source
-            else:
-                large.append((window, source))
-        if large:
-            copy_together(large)
-        self._stats["bytes_uploaded"] += launch.uploaded_bytes
+        launch.load(arrays, kv_len)
+        self._stats["bytes_uploaded"] += launch.uploads.bytes
         return launch
 
     def _run_paced(self, commands: Commands, launch: Launch) -> None:

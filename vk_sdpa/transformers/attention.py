@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from vk_sdpa import tensors
@@ -68,26 +67,30 @@ def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
 ) -> torch.Tensor:
     """Writes the result straight into the layout that the model wants."""
-    q = tensors.to_numpy(query, "query")
-    batch, heads, queries, _ = q.shape
-    inputs = query, options["mask"], options["sinks"]
-    if isinstance(key, Cached) and isinstance(value, Cached) and key.goes_with(value):
-        entries = key.entries
-        needy = tensors.needing_gradients((*inputs, *entries.needy), None)
-        out = np.empty((entries.store.batch, queries, heads, entries.store.value_dim), q.dtype)
-        entries.attend(q, out=out.swapaxes(1, 2), **options)
-    else:
+    entries = key.entries if isinstance(key, Cached) and key.goes_with(value) else None
+    if entries is None:
         key, value = (x.plain() if isinstance(x, Deferred) else x for x in (key, value))
-        needy = tensors.needing_gradients((*inputs, key, value), None)
-        if options["causal"] is True and key.shape[2] > queries:
-            warn_once(
-                "this model's cached keys and values are on the host, so every new token uploads "
-                "all of them again, and a step's time grows with the context. Give the model "
-                "a vk_sdpa.transformers.VulkanCache(model.config) as its cache to upload each once."
-            )
-        out = np.empty((max(batch, key.shape[0]), queries, heads, value.shape[3]), q.dtype)
-        attention(q, key, value, out=out.swapaxes(1, 2), **options)
-    return tensors.result(out, needy)
+    if torch.is_grad_enabled():
+        held = entries.needy if entries else (key, value)
+        needy = tensors.needing_gradients((query, options["mask"], options["sinks"], *held), None)
+        with torch.no_grad():
+            out = _attend(query, key, value, options)
+        return tensors.result(tensors.to_numpy(out, "out"), needy)
+
+    batch, heads, queries, _ = query.shape
+    if entries:
+        out = query.new_empty((entries.store.batch, queries, heads, entries.store.value_dim))
+        entries.attend(query, out.transpose(1, 2), options)
+        return out
+    if options["causal"] is True and key.shape[2] > queries:
+        warn_once(
+            "this model's cached keys and values are on the host, so every new token uploads "
+            "all of them again, and a step's time grows with the context. Give the model "
+            "a vk_sdpa.transformers.VulkanCache(model.config) as its cache to upload each once."
+        )
+    out = query.new_empty((max(batch, key.shape[0]), queries, heads, value.shape[3]))
+    attention(query, key, value, out=out.transpose(1, 2), **options)
+    return out
 
 
 def _check_supported(dropout: float, mask: torch.Tensor | None, others: dict[str, Any]) -> None:

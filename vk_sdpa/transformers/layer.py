@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers.cache_utils import CacheLayerMixin
 
 from vk_sdpa import tensors
@@ -20,8 +18,6 @@ from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.notices import warn_once
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-Pending = tuple[NDArray[Any], NDArray[Any]]
-_attend = inspect.unwrap(KVCache.attend)  # our caller has already left torch.compile's graph
 
 
 class VulkanLayer(CacheLayerMixin):
@@ -44,7 +40,7 @@ class VulkanLayer(CacheLayerMixin):
         self.revision += 1
         self.downloads: dict[tuple[bool, int], torch.Tensor] = {}  # of this revision
         self._dropped = 0
-        self._pending: Pending | None = None
+        self._pending: Pair | None = None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         batch, heads, _, head_dim = key_states.shape
@@ -67,10 +63,10 @@ class VulkanLayer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         self._before_change()
         self.trim()
-        k, v = tensors.to_numpy(key_states, "k"), tensors.to_numpy(value_states, "v")
-        visible = min(self.get_seq_length(), self._reach) + k.shape[2]
-        self._pending = k.copy("K"), v.copy("K")  # the caller may reuse its own
-        needy = tensors.needing_gradients((key_states, value_states), None)
+        visible = min(self.get_seq_length(), self._reach) + key_states.shape[2]
+        if needy := tensors.needing_gradients((key_states, value_states), None):
+            key_states, value_states = key_states.detach(), value_states.detach()
+        self._pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
         return Entries(self, visible, needy).tensors()
 
     def get_seq_length(self) -> int:
@@ -141,7 +137,7 @@ class VulkanLayer(CacheLayerMixin):
         twin.store, twin.downloads = None if self.store is None else self.store.copy(), {}
         return twin
 
-    def take_pending(self) -> Pending | tuple[()]:
+    def take_pending(self) -> Pair | tuple[()]:
         """The tokens that the store still lacks. If it refuses them, they were never added."""
         if self.downloads and any(download._version for download in self.downloads.values()):
             self.downloads = {}
@@ -202,17 +198,18 @@ class Entries:
         keys.is_keys, values.is_keys = True, False
         return keys, values
 
-    def attend(self, q: NDArray[Any], *, mask: torch.Tensor | None, **options: Any) -> None:
+    def attend(self, q: torch.Tensor, out: torch.Tensor, options: dict[str, Any]) -> None:
         self._check_current()
-        store, pending = self.store, self._layer.take_pending()
+        store, pending, mask = self.store, self._layer.take_pending(), options["mask"]
         surplus = len(store) + (pending[0].shape[2] if pending else 0) - self._length
         if surplus and not self._window_hides_surplus(q.shape[2], options):
             if pending:
                 store.append(*pending)
             store, pending = store.copy(surplus), ()
         elif surplus and mask is not None and mask.shape[-1] > 1:
-            mask = torch.nn.functional.pad(mask, (surplus, 0))
-        _attend(store, q, *pending, mask=mask, **options)
+            options["mask"] = torch.nn.functional.pad(mask, (surplus, 0))
+        k, v = pending or (None, None)
+        store.attend_untraced(q, k, v, out, options)
         self._layer.trim()
 
     def download(self, keys: bool) -> torch.Tensor:
@@ -257,7 +254,9 @@ class Cached(Deferred):
     def make(self) -> torch.Tensor:
         return self.entries.download(self.is_keys)
 
-    def goes_with(self, values: Cached) -> bool:
+    def goes_with(self, values: torch.Tensor) -> bool:
+        if not isinstance(values, Cached):
+            return False
         same = self.entries is values.entries or self.entries == values.entries
         return same and self.is_keys and not values.is_keys
 
