@@ -9,14 +9,15 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
-from vk_sdpa.device.launch import KERNELS, REFUSED, Launch
+from vk_sdpa.device.launch import KERNELS, Launch
 from vk_sdpa.device.memory import Buffer, Memory
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
+from vk_sdpa.device.workspace import REFUSED, Workspace
 from vk_sdpa.errors import DeviceError
 from vk_sdpa.planning.info import DeviceInfo
 from vk_sdpa.planning.plan import Commands
@@ -32,6 +33,11 @@ CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
 
 
+class Recording(NamedTuple):
+    sequence: Sequence
+    uses: set[Buffer]
+
+
 class Queue:
     def __init__(
         self, manager: Manager, physical: Physical, info: DeviceInfo, stats: Counter[str]
@@ -44,23 +50,27 @@ class Queue:
         self._plausible_speed = info.cores * (SOFTWARE_CORE_SPEED if software else CORE_SPEED)
         self._poll = 0 if software else POLL_MICROSECONDS  # a software device needs the core
         self._tick = physical.report["timestampPeriod"] * 1e-9
-        self._launches: Bounded[tuple[Any, ...], Launch] = Bounded(MAX_LAUNCHES)
-        self._recordings: Bounded[Hashable, tuple[Sequence, set[Buffer]]] = Bounded(MAX_LAUNCHES)
+        self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_LAUNCHES)
+        self._launches: Bounded[Hashable, Launch] = Bounded(MAX_LAUNCHES)
+        self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_LAUNCHES)
 
     def run(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> bool:
         """False if an append met a value that the cache cannot hold."""
         if not commands.stages:
             return True
-        launch = self._load(commands, arrays, kv_len)
+        launch = self._launch(commands, arrays)
+        workspace, stats = launch.workspace, self._stats
+        workspace.load(arrays, kv_len)
+        stats["bytes_uploaded"] += workspace.uploads.bytes
         if launch.sequence:
-            self._submit(launch, launch.sequence)
+            self._submit(workspace, launch.sequence)
         else:
             self._run_paced(commands, launch)
         if self.memory.needs_trim or self.memory.returned:
             self.memory.trim()
-        launch.downloads.read(arrays)
-        self._stats["bytes_downloaded"] += launch.downloads.bytes
-        return not launch.status[REFUSED]
+        workspace.downloads.read(arrays)
+        stats["bytes_downloaded"] += workspace.downloads.bytes
+        return not workspace.status[REFUSED]
 
     def timer(
         self,
@@ -79,7 +89,7 @@ class Queue:
         @lru_cache(1)
         def recorded(launch: Launch) -> Sequence:
             sequence = self._manager.sequence(1 + len(timed))
-            launch.record_transfers(sequence, launch.sends)
+            launch.record_transfers(sequence, launch.workspace.sends)
             sequence.stamp()
             for runs in timed:
                 launch.record_runs(sequence, runs * repeats, self.pipelines)
@@ -88,25 +98,25 @@ class Queue:
             return sequence
 
         def measure() -> list[float]:
-            sequence = recorded(self._load(commands, arrays, kv_len))
+            launch = self._launch(commands, arrays)
+            launch.workspace.load(arrays, kv_len)
+            sequence = recorded(launch)
             sequence.run(self._poll)
             ticks = pairwise(sequence.timestamps()[1:])
             return [(end - start) * self._tick / repeats for start, end in ticks]
 
         return measure
 
-    def _load(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> Launch:
+    def _launch(self, commands: Commands, arrays: Mapping[str, Any]) -> Launch:
         key: tuple[Any, ...] = (commands,)
         for name in commands.resident:
             key += (arrays[name].buffer,)
         launch = self._launches.get(key)
         if launch is None:
-            launch = Launch(
-                commands, dict(zip(commands.resident, key[1:], strict=True)), self.memory
-            )
-            self._launches[key] = launch
-        launch.load(arrays, kv_len)
-        self._stats["bytes_uploaded"] += launch.uploads.bytes
+            if commands not in self._workspaces:
+                self._workspaces[commands] = Workspace(commands, self.memory)
+            resident = dict(zip(commands.resident, key[1:], strict=True))
+            launch = self._launches[key] = Launch(self._workspaces[commands], resident)
         return launch
 
     def _run_paced(self, commands: Commands, launch: Launch) -> None:
@@ -114,8 +124,8 @@ class Queue:
         if self.pacer.seconds(whole) <= SUBMISSION_SECONDS:
             if launch.recording_key not in self._recordings:
                 recording = self._record(launch, whole, sends=True, fetches=True)
-                self._recordings[launch.recording_key] = recording, launch.uses
-            sequence = self._recordings[launch.recording_key][0]
+                self._recordings[launch.recording_key] = Recording(recording, launch.uses)
+            sequence = self._recordings[launch.recording_key].sequence
             self._submit_timed(commands, launch, sequence, whole)
             launch.sequence = sequence
             return
@@ -123,8 +133,8 @@ class Queue:
             self._submit_timed(
                 commands, launch, self._record(launch, runs, sends=number == 0, fetches=False), runs
             )
-        if launch.fetches:
-            self._submit(launch, self._record(launch, [], sends=False, fetches=True))
+        if launch.workspace.fetches:
+            self._submit(launch.workspace, self._record(launch, [], sends=False, fetches=True))
 
     def _record(self, launch: Launch, runs: list[Run], *, sends: bool, fetches: bool) -> Sequence:
         sequence = self._manager.sequence(0)
@@ -136,22 +146,21 @@ class Queue:
         self, commands: Commands, launch: Launch, sequence: Sequence, runs: list[Run]
     ) -> None:
         start = perf_counter()
-        self._submit(launch, sequence)
+        self._submit(launch.workspace, sequence)
         ceiling = self._plausible_speed if commands.may_skip_work else math.inf
         self.pacer.observe(runs, perf_counter() - start, ceiling)
 
-    def _submit(self, launch: Launch, sequence: Sequence) -> None:
-        launch.status[launch.mark] = 0
+    def _submit(self, workspace: Workspace, sequence: Sequence) -> None:
+        workspace.status[workspace.mark] = 0
         sequence.run(self._poll)
         self._stats["submits"] += 1
-        if not launch.status[launch.mark]:
+        if not workspace.status[workspace.mark]:
             raise DeviceError(
                 f"the driver of {self._info.name} dropped the work without an error, as some do "
                 "when the GPU is overloaded. Nothing was returned; try the call again."
             )
 
     def _forget(self, buffer: Buffer) -> None:
-        for key in [key for key, launch in self._launches.items() if buffer in launch.uses]:
-            del self._launches[key]
-        for known in [key for key, (_, uses) in self._recordings.items() if buffer in uses]:
-            del self._recordings[known]
+        for kept in self._workspaces, self._launches, self._recordings:
+            for key in [key for key, user in kept.items() if buffer in user.uses]:
+                del kept[key]

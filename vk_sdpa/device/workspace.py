@@ -1,0 +1,90 @@
+"""The buffers that Commands borrow for a call: where each lies, and how the host fills them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from vk_sdpa.device.memory import Buffer, Memory, Place, size_class
+from vk_sdpa.device.staging import Staging
+from vk_sdpa.planning.job import BINDINGS, JOB_BYTES
+from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Commands
+from vk_sdpa.planning.space import BINDING_ALIGNMENT
+
+MAX_DIRECT_BYTES = 256 << 10  # less than this crosses the bus faster than a copy command starts
+MAX_BRIEF_FLOPS = 1e8  # milliseconds on the slowest GPU
+IDLE_BUFFER = "idle"  # for the bindings that a kernel declares and never touches
+REFUSED, STARTED, FINISHED = range(3)  # the words of the status buffer
+
+
+class Transfer(NamedTuple):
+    source: Buffer
+    target: Buffer
+    size: int
+
+
+class Workspace:
+    """It holds none of the caller's arrays, so all the layers of a model share one."""
+
+    def __init__(self, commands: Commands, memory: Memory) -> None:
+        self.buffers = {STATUS_BUFFER: memory.borrow(STATUS_BUFFER, Place.HOST, 12)}
+        self.buffers[IDLE_BUFFER] = memory.borrow(
+            IDLE_BUFFER, Place.DEVICE, len(BINDINGS) * BINDING_ALIGNMENT
+        )
+        self.binding_bytes = memory.device.max_binding_bytes
+        self.sends: list[Transfer] = []
+        self.fetches: list[Transfer] = []
+
+        written = {view.buffer for view in (*commands.uploads.values(), *commands.zeros)}
+        written.add(PARAMETERS_BUFFER)
+        read = {view.buffer for view in commands.downloads.values()}
+        host_side = {}
+        for name, size in commands.sizes.items():
+            small = size <= MAX_DIRECT_BYTES
+            if name not in written | read:
+                self.buffers[name] = memory.borrow(name, Place.DEVICE, size)
+            elif memory.unified or (small and name in read):
+                host_side[name] = self.buffers[name] = memory.borrow(name, Place.HOST, size)
+            elif small and memory.has_inbox:
+                host_side[name] = self.buffers[name] = memory.borrow(name, Place.INBOX, size)
+            else:
+                host = host_side[name] = memory.borrow(name, Place.HOST, size)
+                device = self.buffers[name] = memory.borrow(name, Place.DEVICE, size)
+                moved = min(size_class(size), host.size, device.size)
+                if name in written:
+                    self.sends.append(Transfer(host, device, moved))
+                else:
+                    self.fetches.append(Transfer(device, host, moved))
+
+        self.uses = {*self.buffers.values(), *host_side.values()}
+        # Memoryviews, since numpy's code is cold amid a model.
+        self._jobs = commands.parameters
+        self._parameters = host_side[PARAMETERS_BUFFER].mapped.data[: len(self._jobs)]
+        self._kv_lens = self._parameters.cast("i")[:: JOB_BYTES // 4]
+        self._zeros = [
+            host_side[view.buffer].mapped.data[view.offset * view.dtype.itemsize : view.end]
+            for view in commands.zeros
+        ]
+        self.status = self.buffers[STATUS_BUFFER].mapped.data[:12].cast("I")
+        self.uploads = Staging(commands.uploads, host_side)
+        self.downloads = Staging(commands.downloads, host_side)
+        is_small = self.uploads.is_small and self.downloads.is_small
+        self.is_brief = is_small and sum(commands.flops) < MAX_BRIEF_FLOPS
+        self.mark = STARTED if self.is_brief else FINISHED
+        self.recording_key = (
+            commands.stages,
+            self.mark,
+            *self.buffers.items(),
+            *self.sends,
+            *self.fetches,
+        )
+
+    def load(self, arrays: Mapping[str, Any], kv_len: int) -> None:
+        """Writes a call's parameters and host arrays. Other workspaces share these buffers."""
+        self._parameters[:] = self._jobs
+        for job in range(len(self._kv_lens)):
+            self._kv_lens[job] = kv_len
+        for counters in self._zeros:
+            counters[:] = bytes(len(counters))
+        self.status[REFUSED] = 0
+        self.uploads.write(arrays)
