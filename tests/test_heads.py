@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vk_sdpa
-from tests.helpers import DECODE_VARIANTS, KERNELS, ON_MATRICES, Case, on_routes
+from tests.helpers import DECODE_VARIANTS, KERNELS, ON_MATRICES, Case, assert_attention, on_routes
 from vk_sdpa.planning.problem import MAX_HEAD_DIM
 from vk_sdpa.planning.view import BF16, F16, F32
 
@@ -35,6 +35,22 @@ def test_any_head_size_works(route):
 )
 def test_the_two_wide_tile_handles_an_odd_number_of_vec4s(route):
     route.check(*route.case.inputs(), causal=True)
+
+
+@on_routes(Case(head_dim=72, value_dim=40, batch=1), only=["decode:matrix"])
+@pytest.mark.parametrize("subgroups", [2, 3])
+def test_a_teams_subgroups_share_out_the_channels(route, subgroups):
+    team = subgroups * route.device.info.subgroup_size
+    config = f"decode:matrix,team={team},workgroup={2 * team}"
+    q, k, v = route.case.inputs()
+    q = q.astype(F32) * np.where(np.arange(72) < 8, 4, 0.25).astype(
+        F32
+    )
+
+    out = vk_sdpa.attention(q, k, v, causal=True, config=config)
+
+    assert (route.plan.variant, route.plan.config.team) == ("matrix", team)
+    assert_attention(out, q, k, v, causal=True)
 
 
 @on_routes(Case(dtype=F16), Case(dtype=F32), but=["small"])

@@ -5,7 +5,7 @@ import pytest
 
 import vk_sdpa
 from tests.helpers import Case, assert_attention, assert_holds, filled, run_python
-from vk_sdpa.planning.view import F16
+from vk_sdpa.planning.view import BF16, F16, F32
 
 STEP = Case(queries=1, keys=80)
 
@@ -112,3 +112,57 @@ def test_a_repeated_step_refuses_what_a_first_one_does():
 
     with pytest.raises(vk_sdpa.Error, match="window"):
         cache.attend(q, window=2.0)
+
+
+@pytest.mark.parametrize("capacity", [None, 50])
+def test_a_first_call_that_another_cache_has_made_fills_this_one(device, capacity):
+    caches = []
+    for seed, dtype in enumerate([None, None, F16, F16, None]):
+        q, k, v = (x.astype(F16).astype(F32) for x in STEP.inputs(seed, queries=3, keys=40))
+        cache = vk_sdpa.KVCache(2, 2, 16, dtype=dtype, capacity=capacity)
+        out = cache.attend(q, k, v)
+        held = k.astype(dtype or F32), v.astype(dtype or F32)
+        assert_attention(out, q, *held, causal=True)
+        caches.append((cache, held))
+    for cache, held in caches:
+        assert_holds(cache, *held)
+
+
+def test_a_repeated_first_call_that_is_refused_leaves_the_cache_empty():
+    q, k, v = STEP.inputs(keys=3)
+    vk_sdpa.KVCache(2, 2, 16, dtype=F16).attend(q, k, v)
+    cache = vk_sdpa.KVCache(2, 2, 16, dtype=F16)
+    with pytest.raises(vk_sdpa.ArgumentError, match="Nothing was appended"):
+        cache.attend(q, k, v * 1e9)
+    assert len(cache) == 0
+    with pytest.raises(vk_sdpa.ArgumentError, match="This cache takes"):
+        vk_sdpa.KVCache(1, 2, 16, dtype=F16).attend(q, k, v)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("gives_out", [False, True])
+def test_steps_on_tensors_repeat_in_and_out_of_inference_mode(dtype, gives_out):
+    torch = pytest.importorskip("torch")
+    from vk_sdpa.tensors import from_numpy, to_numpy
+
+    q, k, v = STEP.inputs(dtype=dtype)
+    q = np.broadcast_to(q[:1], q.shape)
+    cache = filled(k[:, :, :36], v[:, :, :36])
+    for position in range(36, 44):
+        with torch.inference_mode(position < 41):
+            query = from_numpy(q[:1].copy()).expand(q.shape)
+            given = torch.empty(q.shape, dtype=query.dtype) if gives_out else None
+            out = cache.attend(query, *map(from_numpy, token((k, v), position)), out=given)
+        assert out is given or not gives_out
+        assert_attention(to_numpy(out, "out"), q, k[:, :, : position + 1], v[:, :, : position + 1])
+
+
+def test_a_repeated_step_on_tensors_notices_one_that_it_cannot_take_as_it_is():
+    torch = pytest.importorskip("torch")
+    q, k, v = map(torch.from_numpy, STEP.inputs())
+    cache, (new_k, new_v) = warmed(q, k, v), token((k, v), 40)
+
+    for odd in new_k.to("meta"), new_k.to_sparse():
+        with pytest.raises(vk_sdpa.ArgumentTypeError, match="dense torch tensor on the CPU"):
+            cache.attend(q, odd, new_v)
+    assert cache.attend(q, new_k.detach().requires_grad_(), new_v).requires_grad

@@ -5,6 +5,7 @@ import pytest
 
 import vk_sdpa
 from tests.helpers import (
+    ON_MATRICES,
     Case,
     assert_attention,
     assert_same_bits,
@@ -44,7 +45,7 @@ def test_strided_inputs_are_read_in_place(route, home, layout):
         assert_same_bits(out, dense)
 
 
-@on_routes(Case(head_dim=20, dtype=F16), only=["matrix"])
+@on_routes(Case(head_dim=20, dtype=F16), only=ON_MATRICES)
 def test_a_transposed_k_is_read_in_vectors_whose_last_keys_never_matter(route):
     q, k, v = route.case.inputs()
     lengths = [route.case.keys - 3, 5]
@@ -62,7 +63,7 @@ def test_a_transposed_k_is_read_in_vectors_whose_last_keys_never_matter(route):
 @pytest.mark.parametrize("layout", UNREADABLE)
 @pytest.mark.parametrize("name", ["q", "k", "v"])
 def test_only_the_input_that_kernels_cannot_read_is_copied(route, home, layout, name):
-    inputs = dict(zip("qkv", route.case.inputs(), strict=True))
+    inputs = dict(zip("qkv", route.case.inputs(queries=9), strict=True))
     dense = route.attend(**inputs)
     scratch = route.plan.scratch_bytes
 
@@ -71,6 +72,16 @@ def test_only_the_input_that_kernels_cannot_read_is_copied(route, home, layout, 
     assert route.plan.copies == (name,)
     assert (route.plan.scratch_bytes > scratch) == (home is not None)
     assert_same_bits(out, dense)
+
+
+@on_routes(HALVES)
+def test_keys_with_gaps_are_read_in_place_where_few_rows_read_them(route):
+    q, k, v = route.case.inputs(queries=2)
+
+    out = route.attend(q, *(laid("inner stride 2", x, route.device) for x in (k, v)))
+
+    assert route.plan.copies == ()
+    assert_same_bits(out, route.attend(q, k, v))
 
 
 @on_routes()

@@ -11,7 +11,7 @@ from vk_sdpa.planning.job import BINDINGS, JOB_BYTES
 from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Commands
 from vk_sdpa.planning.space import BINDING_ALIGNMENT
 
-MAX_DIRECT_BYTES = 256 << 10  # less than this crosses the bus faster than a copy command starts
+MAX_DIRECT_BYTES = 1 << 20  # less than this crosses the bus sooner without a copy command
 MAX_BRIEF_FLOPS = 1e8  # milliseconds on the slowest GPU
 IDLE_BUFFER = "idle"  # for the bindings that a kernel declares and never touches
 REFUSED, STARTED, FINISHED = range(3)  # the words of the status buffer
