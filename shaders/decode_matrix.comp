@@ -34,6 +34,7 @@ shared struct {
 } queries;
 shared float score_parts[SHARES > 1 ? KEY_TILES : 1][PRODUCT_ELEMENTS][SHARES > 1 ? WORKGROUP : 1];
 
+// A lane holds LANE_KEYS keys of each of its channels of K. In a transposed K they are one load.
 const uint LANE_KEYS = KEY_TILES * COLUMN_SLOTS, KEY_LANES = N / COLUMN_SLOTS;
 const bool KEYS_FILL_A_LOAD = LANE_KEYS == 2 || LANE_KEYS == 4 || LANE_KEYS == 8;
 const bool K_BY_CHANNELS = K_IN_COLUMNS && KEYS_FILL_A_LOAD;
@@ -42,7 +43,7 @@ const uint K_LOADS = K_BY_CHANNELS ? K_RUN : LANE_KEYS;
 Packed k[K_LOADS][K_RUNS], v[KEYS / DEPTH][DEPTH_SLOTS][V_RUNS][COLUMN_SLOTS];
 
 uint share() { return lane() / SUBGROUP; }
-uint seat() { return thread() % SUBGROUP; }
+uint seat() { return thread() % SUBGROUP; }  // in the subgroup
 uint band_start(uint band) { return 0; }
 uint query_start(uint row) { return row * Q_PITCH + share() * Q_CHUNKS * 8; }
 int team_start(int block) { return block + int(team() * KEYS); }
@@ -72,8 +73,9 @@ void open_rows() {
 
 void request_keys(int block) {
   UNROLL(i, K_LOADS) UNROLL(run, K_RUNS) {
-    if (K_BY_CHANNELS) k[i][run].low = fetch_keys(work.lead, K_KEY(0), K_CHANNEL(run) + i, LANE_KEYS);
-    else k[i][run] = fetch_kv(K, work.lead, K_KEY(i), K_CHANNEL(run), K_RUN);
+    uint channel = K_CHANNEL(run);
+    if (K_BY_CHANNELS) k[i][run].low = fetch_keys(work.lead, K_KEY(0), channel + i, LANE_KEYS);
+    else k[i][run] = fetch_kv(K, work.lead, K_KEY(i), channel, K_RUN);
   }
 }
 

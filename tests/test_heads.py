@@ -43,9 +43,7 @@ def test_a_teams_subgroups_share_out_the_channels(route, subgroups):
     team = subgroups * route.device.info.subgroup_size
     config = f"decode:matrix,team={team},workgroup={2 * team}"
     q, k, v = route.case.inputs()
-    q = q.astype(F32) * np.where(np.arange(72) < 8, 4, 0.25).astype(
-        F32
-    )
+    q = q.astype(F32) * np.where(np.arange(72) < 8, 4, 0.25).astype(F32)
 
     out = vk_sdpa.attention(q, k, v, causal=True, config=config)
 

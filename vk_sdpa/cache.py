@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,23 +107,18 @@ class KVCache:
             arrays["out"] = out
         from_torch = type(q) is not np.ndarray and host.is_tensor(q)
         with device.lock:
-            store, shown = self._store, self._shown
-            state = shown.layout or (self._allocator, self.batch, self._length, self._dtypes)
+            # An empty cache shows nothing yet, so its key says what it would make.
+            state = self._shown.layout or (self._allocator, self.batch, self._length, self._dtypes)
             # Options come with their types, since True, 1 and 1.0 are equal.
             values = options.values()
             settings = state, config_from_environment(), *options, *values, *map(type, values)
             key = (host.tensors().plan_key if from_torch else plan_key)(settings, arrays)
-            if (plan := known_plan(device, key)) and self._repeat_step(plan, arrays):
-                if out is not None:
-                    return out
-                return host.tensors().from_numpy(arrays["out"]) if from_torch else arrays["out"]
-
-            request, new_store = self._request(q, k, v, {**options, "out": out})
-            self._commit(new_store, request.kv_len, request.run())
-            same_state = self._shown is shown is not NOTHING_SHOWN if store else k is not None
-            if key and same_state and _repeats(request, arrays, options):
-                device.plans[key] = request.whole_plan
-        return request.results()
+            plan = known_plan(device, key)
+            if not (plan and self._repeat_step(plan, arrays)):
+                return self._new_step(key, arrays, options)
+        if out is not None:
+            return out
+        return host.tensors().from_numpy(arrays["out"]) if from_torch else arrays["out"]
 
     @untraced
     def explain(
@@ -179,6 +174,17 @@ class KVCache:
             if self._store and indices != list(range(self.batch)):
                 self._keep(self._rebuilt(batch, self._length, rows=indices))
             self.batch = batch
+
+    def _new_step(self, key: Hashable, arrays: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Checks and runs a step, and files its plan under `key` if the next may be like it."""
+        was_empty, shown = not self._store, self._shown
+        q, k, v, out = map(arrays.get, ("q", "new_k", "new_v", "out"))
+        request, store = self._request(q, k, v, {**options, "out": out})
+        self._commit(store, request.kv_len, request.run())
+        fits_key = bool(store) if was_empty else self._shown is shown is not NOTHING_SHOWN
+        if key and fits_key and _repeats(request, arrays, options):
+            self.device.plans[key] = request.whole_plan
+        return request.results()
 
     def _repeat_step(self, plan: Plan, arrays: dict[str, Any]) -> bool:
         """A step like an earlier one passes the same checks, so it goes straight to that plan."""
@@ -312,10 +318,9 @@ def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -
         request.whole_plan is not None
         # On the device, these may share memory with the cache or with q.
         and not any(isinstance(given.get(name), DeviceArray) for name in ("new_k", "new_v", "out"))
-        and all(
-            host.is_tensor(x) if host.is_tensor(given["q"]) else x is request.arrays[name]
-            for name, x in given.items()
-            if x is not None
+        # Tensors have a key only if all of them can be taken as they are.
+        and (
+            host.is_tensor(given["q"]) or all(x is request.arrays.get(n) for n, x in given.items())
         )
         and all(isinstance(value, PLAIN) for value in options.values())
         and not request.options.return_lse

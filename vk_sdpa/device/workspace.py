@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 from vk_sdpa.device.memory import Buffer, Memory, Place, size_class
@@ -11,7 +12,9 @@ from vk_sdpa.planning.job import BINDINGS, JOB_BYTES
 from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Commands
 from vk_sdpa.planning.space import BINDING_ALIGNMENT
 
-MAX_DIRECT_BYTES = 1 << 20  # less than this crosses the bus sooner without a copy command
+# Up to these sizes an array crosses the bus sooner without a copy command. Rows that are not whole
+# bursts cross it slowly.
+MAX_DIRECT_BYTES, MAX_DIRECT_RAGGED_BYTES, BURST_BYTES = 1 << 20, 256 << 10, 64
 MAX_BRIEF_FLOPS = 1e8  # milliseconds on the slowest GPU
 IDLE_BUFFER = "idle"  # for the bindings that a kernel declares and never touches
 REFUSED, STARTED, FINISHED = range(3)  # the words of the status buffer
@@ -38,9 +41,14 @@ class Workspace:
         written = {view.buffer for view in (*commands.uploads.values(), *commands.zeros)}
         written.add(PARAMETERS_BUFFER)
         read = {view.buffer for view in commands.downloads.values()}
+        ragged = {
+            view.buffer
+            for view in (*commands.uploads.values(), *commands.downloads.values())
+            if prod(view.shape[-1:]) * view.dtype.itemsize % BURST_BYTES
+        }
         host_side = {}
         for name, size in commands.sizes.items():
-            small = size <= MAX_DIRECT_BYTES
+            small = size <= (MAX_DIRECT_RAGGED_BYTES if name in ragged else MAX_DIRECT_BYTES)
             if name not in written | read:
                 self.buffers[name] = memory.borrow(name, Place.DEVICE, size)
             elif memory.unified or (small and name in read):

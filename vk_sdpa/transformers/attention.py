@@ -70,7 +70,7 @@ def _attend(
     entries = key.entries if isinstance(key, Cached) and key.goes_with(value) else None
     if entries is None:
         key, value = (x.plain() if isinstance(x, Deferred) else x for x in (key, value))
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled():  # out= allows no gradients, so the inputs are tied on afterwards
         held = entries.needy if entries else (key, value)
         needy = tensors.needing_gradients((query, options["mask"], options["sinks"], *held), None)
         with torch.no_grad():

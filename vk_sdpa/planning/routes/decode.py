@@ -12,7 +12,7 @@ from vk_sdpa.planning.numbers import (
     round_up,
 )
 from vk_sdpa.planning.problem import THIN_QUERIES, Problem
-from vk_sdpa.planning.routes.matrix import SUBGROUPS, binary_of, matrix_shapes
+from vk_sdpa.planning.routes.matrix import SUBGROUPS, binary_of, probed_shape
 from vk_sdpa.planning.routes.tiling import (
     MAX_BLOCKS,
     VEC4_BYTES,
@@ -93,10 +93,7 @@ def _on_vectors(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
 
 
 def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
-    shapes = matrix_shapes(problem, device, config.matrix_n)
-    usable = [shape for shape in shapes if "DEPTH_LANES" in shape.constants]
-    require(usable, "the device's matrices spread over its lanes in a way that decode cannot use")
-    shape, lanes = usable[0], device.subgroup_size
+    shape, lanes = probed_shape(problem, device, config, "DEPTH_LANES"), device.subgroup_size
     team = config.team or lanes * power_of_two(ceil_div(problem.value_dim, SHARE_CHANNELS))
     workgroup = config.workgroup or max(SUBGROUPS * lanes, team)
     require_multiple("team", team, lanes)

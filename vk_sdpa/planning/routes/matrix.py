@@ -44,14 +44,20 @@ def matrix_shapes(problem: Problem, device: DeviceInfo, n: int | None) -> list[M
     return sorted(listed, key=lambda shape: (shape.depth, shape.n), reverse=True)
 
 
+def probed_shape(problem: Problem, device: DeviceInfo, config: Config, needs: str) -> MatrixShape:
+    """The largest whose layout gave the constant that a kernel `needs`."""
+    shapes = matrix_shapes(problem, device, config.matrix_n)
+    usable = [shape for shape in shapes if needs in shape.constants]
+    require(usable, "the device's matrices spread over its lanes in a way that it cannot use")
+    return usable[0]
+
+
 def binary_of(shader: str, shape: MatrixShape) -> str:
     return f"{shader}_bf16" if shape.dtype == BF16 else f"{shader}_f16"
 
 
 def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
-    usable = [shape for shape in matrix_shapes(problem, device, config.matrix_n) if shape.layout]
-    require(usable, "the device's matrices spread over its lanes in a way that only split can use")
-    shape, lanes = usable[0], device.subgroup_size
+    shape, lanes = probed_shape(problem, device, config, "ROW_SLOTS"), device.subgroup_size
     head_dim = round_up(max(problem.head_dim, 1), shape.depth)
     widest = OUTPUT_REGISTERS * lanes // shape.m
     block_v = config.block_v or round_up(even_share(max(problem.value_dim, 1), widest), shape.n)
