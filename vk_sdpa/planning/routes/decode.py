@@ -26,7 +26,6 @@ from vk_sdpa.planning.routes.tiling import (
 
 MAX_ROWS = 8
 ROW_REGISTERS = 128  # for the queries and outputs of all rows
-SHARE_CHANNELS = 128  # of the output, in one subgroup's matrices
 MAX_TEAMS = 32  # their outputs are joined one after another
 MERGED_PER_LANE = 24  # with more slices, a dispatch of merge.comp is quicker
 F32_MAX_BLOCKS = 64  # a team adds its keys up one by one, and f32 results would show a long sum
@@ -94,7 +93,7 @@ def _on_vectors(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
 
 def _on_matrices(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     shape, lanes = probed_shape(problem, device, config, "DEPTH_LANES"), device.subgroup_size
-    team = config.team or lanes * power_of_two(ceil_div(problem.value_dim, SHARE_CHANNELS))
+    team = config.team or lanes
     workgroup = config.workgroup or max(SUBGROUPS * lanes, team)
     require_multiple("team", team, lanes)
     require_multiple("workgroup", workgroup, team)
