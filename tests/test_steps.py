@@ -166,3 +166,30 @@ def test_a_repeated_step_on_tensors_notices_one_that_it_cannot_take_as_it_is():
         with pytest.raises(vk_sdpa.ArgumentTypeError, match="dense torch tensor on the CPU"):
             cache.attend(q, odd, new_v)
     assert cache.attend(q, new_k.detach().requires_grad_(), new_v).requires_grad
+
+
+def test_a_repeated_step_writes_an_inference_tensor_outside_that_mode():
+    torch = pytest.importorskip("torch")
+    q, k, v = STEP.inputs()
+    cache = filled(k, v)
+    with torch.inference_mode():
+        out = torch.empty(q.shape)
+    for _ in range(4):
+        cache.attend(torch.from_numpy(q), out=out)
+    assert_attention(out.numpy(), q, k, v)
+
+
+def test_a_step_under_a_tracer_is_refused_and_spoils_no_later_one():
+    torch = pytest.importorskip("torch")
+    q, k, v = STEP.inputs(heads=(6, 2))
+    cache, query = filled(k, v), torch.from_numpy(q)
+    for _ in range(2):  # the next is the first to repeat
+        cache.attend(query)
+
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            return x + cache.attend(query)
+
+    with pytest.raises(vk_sdpa.ArgumentTypeError):
+        torch.export.export(Step(), (query.clone(),), strict=False)
+    assert_attention(cache.attend(2 * query).numpy(), 2 * q, k, v)

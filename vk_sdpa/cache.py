@@ -101,13 +101,13 @@ class KVCache:
         return self.attend_untraced(q, k, v, out, {"causal": causal, **options})
 
     def attend_untraced(self, q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Any:
-        """For callers that have already left torch.compile's graph."""
+        """`attend`, for our own integrations where they have already left torch.compile's graph."""
         device, arrays = self.device, {"q": q, "new_k": k, "new_v": v}
         if out is not None:
             arrays["out"] = out
         from_torch = type(q) is not np.ndarray and host.is_tensor(q)
         with device.lock:
-            # An empty cache shows nothing yet, so its key says what it would make.
+            # A cache that shows nothing has the key of an empty one, which says what it would make.
             state = self._shown.layout or (self._allocator, self.batch, self._length, self._dtypes)
             # Options come with their types, since True, 1 and 1.0 are equal.
             values = options.values()
@@ -181,8 +181,9 @@ class KVCache:
         q, k, v, out = map(arrays.get, ("q", "new_k", "new_v", "out"))
         request, store = self._request(q, k, v, {**options, "out": out})
         self._commit(store, request.kv_len, request.run())
-        fits_key = bool(store) if was_empty else self._shown is shown is not NOTHING_SHOWN
-        if key and fits_key and _repeats(request, arrays, options):
+        made_store = was_empty and bool(store)
+        kept_views = self._shown is shown is not NOTHING_SHOWN
+        if key and (made_store or kept_views) and _repeats(request, arrays, options):
             self.device.plans[key] = request.whole_plan
         return request.results()
 
@@ -195,6 +196,7 @@ class KVCache:
             dtypes = plan.problem.k_dtype, plan.problem.v_dtype
             store = self._allocator.allocate(self.device, self.batch, length, dtypes)
             shown = show(store, length)
+        # NOTHING_SHOWN has no lengths, so a full cache never takes an empty one's plan.
         if length not in shown.lengths or (type(out) is np.ndarray and not out.flags.writeable):
             return False
         arrays |= shown.entries
@@ -243,8 +245,8 @@ class KVCache:
                 f"{self.kv_heads}, tokens, {self.head_dim}] and [{self.batch}, {self.kv_heads}, "
                 f"tokens, {self.value_dim}]."
             )
-        if k.dtype not in FLOATS or v.dtype not in FLOATS:  # or only in another byte order
-            k, v = _native_floats(k, "k"), _native_floats(v, "v")
+        if k.dtype not in FLOATS or v.dtype not in FLOATS:
+            k, v = _checked_floats(k, "k"), _checked_floats(v, "v")
         most = MAX_LENGTH if self.capacity is None else self.capacity
         if self._length + count > most:
             raise LimitError(
@@ -328,7 +330,8 @@ def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -
     )
 
 
-def _native_floats(array: AnyArray, name: str) -> AnyArray:
+def _checked_floats(array: AnyArray, name: str) -> AnyArray:
+    """In this machine's byte order."""
     dtype = host.dtype_named(array.dtype.name, name, FLOATS)
     return array if array.dtype == dtype else np.asarray(array, dtype)
 

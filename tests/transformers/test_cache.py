@@ -198,3 +198,11 @@ def test_wrong_configs_are_refused_with_the_remedy():
 def test_a_wrong_dtype_is_refused_when_the_cache_is_made():
     with pytest.raises(vk_sdpa.ArgumentTypeError, match="dtype is fp16"):
         VulkanCache(tiny("llama").config, dtype="fp16")
+
+
+def test_an_update_from_another_torch_device_is_refused_at_once():
+    cache, _ = filled("llama", 3)
+    k = torch.empty(2, 2, 1, 16, device="meta")
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match="on the CPU"):
+        cache.update(k, k, 0)
+    assert cache.get_seq_length() == 3

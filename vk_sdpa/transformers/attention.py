@@ -10,7 +10,7 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.layer import Cached
+from vk_sdpa.transformers.layer import Cached, Entries, Pair
 from vk_sdpa.transformers.masks import Mask, visibility_of
 from vk_sdpa.transformers.notices import warn_once
 
@@ -66,22 +66,29 @@ def vulkan_attention(
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
 ) -> torch.Tensor:
-    """Writes the result straight into the layout that the model wants."""
     entries = key.entries if isinstance(key, Cached) and key.goes_with(value) else None
     if entries is None:
         key, value = (x.plain() if isinstance(x, Deferred) else x for x in (key, value))
-    if torch.is_grad_enabled():  # out= allows no gradients, so the inputs are tied on afterwards
-        held = entries.needy if entries else (key, value)
-        needy = tensors.needing_gradients((query, options["mask"], options["sinks"], *held), None)
-        with torch.no_grad():
-            out = _attend(query, key, value, options)
-        return tensors.result(tensors.to_numpy(out, "out"), needy)
+    if not torch.is_grad_enabled():
+        return _result(query, entries or (key, value), options)
 
+    # out= allows no gradients, so the inputs are tied to the result afterwards.
+    held = entries.needy if entries else (key, value)
+    needy = tensors.needing_gradients((query, options["mask"], options["sinks"], *held), None)
+    with torch.no_grad():
+        out = _result(query.detach(), entries or (key, value), options)
+    return tensors.result(tensors.to_numpy(out, "out"), needy)
+
+
+def _result(query: torch.Tensor, held: Entries | Pair, options: dict[str, Any]) -> torch.Tensor:
+    """Written straight into the layout that the model wants."""
     batch, heads, queries, _ = query.shape
-    if entries:
-        out = query.new_empty((entries.store.batch, queries, heads, entries.store.value_dim))
-        entries.attend(query, out.transpose(1, 2), options)
+    if isinstance(held, Entries):
+        out = query.new_empty((held.store.batch, queries, heads, held.store.value_dim))
+        held.attend(query, out.transpose(1, 2), options)
         return out
+
+    key, value = held
     if options["causal"] is True and key.shape[2] > queries:
         warn_once(
             "this model's cached keys and values are on the host, so every new token uploads "

@@ -12,7 +12,7 @@ from transformers.cache_utils import CacheLayerMixin
 from vk_sdpa import tensors
 from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
-from vk_sdpa.errors import ArgumentError
+from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.planning.problem import UNBOUNDED
 from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.notices import warn_once
@@ -59,6 +59,11 @@ class VulkanLayer(CacheLayerMixin):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Pair:
+        if not (key_states.is_cpu and value_states.is_cpu):
+            raise ArgumentTypeError(
+                f"k and v are on {key_states.device} and {value_states.device}, and must be dense "
+                'torch tensors on the CPU. Move the model with model.to("cpu").'
+            )
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self._before_change()
@@ -207,7 +212,7 @@ class Entries:
                 store.append(*pending)
             store, pending = store.copy(surplus), ()
         elif surplus and mask is not None and mask.shape[-1] > 1:
-            options["mask"] = torch.nn.functional.pad(mask, (surplus, 0))
+            options = options | {"mask": torch.nn.functional.pad(mask, (surplus, 0))}
         k, v = pending or (None, None)
         store.attend_untraced(q, k, v, out, options)
         self._layer.trim()
