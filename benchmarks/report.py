@@ -68,7 +68,7 @@ def peers(rows):
 
 def fresh(rows):
     groups = {}
-    for row in rows:
+    for row in (row for row in rows if "ggml" in row):  # it cannot run every head size
         dtype = Case.parse(row["shape"]).dtype.name
         groups.setdefault((row["family"], dtype), []).append(
             (row["ggml"] / row["ours"], shape(row))
