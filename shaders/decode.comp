@@ -93,7 +93,8 @@ void attend(int block, int next) {
   if (next < work.end) request_values(next);
 }
 
-void share_row(uint r) {
+// One row at a time, since a loop over a round's rows makes NVIDIA's compiler spill.
+void share_rows(uint r) {
   if (lane() == 0) team_totals[r % ROUND][team()] = vec2(peaks[r], sums[r]);
   UNROLL(i, V_SLOTS * TILE) if (channel_of(i) < 4 * QUADS) {
     team_outputs[r % ROUND][team()][channel_of(i) / 4] = outputs[r][i];
@@ -113,5 +114,5 @@ void main() {
     attend(block, next);
     block = next;
   }
-  finish_teams();
+  finish_teams(1);
 }

@@ -160,9 +160,7 @@ void multiply_values(int block) {
   }
 }
 
-// Rows lie in different lanes, so a round's rows go together.
-void share_row(uint first_row) {
-  if (first_row % ROUND != 0) return;
+void share_rows(uint first_row) {
   UNROLL(s, ROW_SLOTS) if (IS_USED(s)) {
     uint r = row_of_slot(s) - first_row;
     if (r >= ROUND) continue;
@@ -199,5 +197,5 @@ void main() {
     block = next;
   }
   UNROLL(s, ROW_SLOTS) sums[0][s] = row_sum(sums[0][s]);
-  finish_teams();
+  finish_teams(ROUND);
 }

@@ -98,7 +98,8 @@ class KVCache:
         **options: Any,
     ) -> Any:
         """Appends k and v, if given, and attends over all entries. Options are `attention`'s."""
-        return self.attend_untraced(q, k, v, out, {"causal": causal, **options})
+        options["causal"] = causal
+        return self.attend_untraced(q, k, v, out, options)
 
     def attend_untraced(self, q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Any:
         """`attend`, for our own integrations where they have already left torch.compile's graph."""

@@ -14,8 +14,8 @@ shared bool is_last;
 shared vec4 team_outputs[ROUND][TEAMS][QUADS];
 shared vec2 team_totals[ROUND][TEAMS];
 
-// The kernel's: fills this team's part of those two for row `r`, or for its whole round.
-void share_row(uint r);
+// The kernel's: fills this team's part of those two, for a step of rows from `first_row` on.
+void share_rows(uint first_row);
 
 void join_teams(uint first_row) {
   for (uint i = thread(); i < min(ROUND, BLOCK_Q - first_row) * QUADS; i += WORKGROUP) {
@@ -55,11 +55,13 @@ void merge_if_last() {
   }
 }
 
-void finish_teams() {
-  UNROLL(r, BLOCK_Q) {
+// `step` is 1 or ROUND: the rows that share_rows takes at once.
+void finish_teams(uint step) {
+  UNROLL(i, CEIL(BLOCK_Q, step)) {
+    uint r = i * step;
     if (r > 0 && r % ROUND == 0) barrier();
-    share_row(r);
-    if (r % ROUND == ROUND - 1 || r == BLOCK_Q - 1) {
+    share_rows(r);
+    if ((r + step) % ROUND == 0 || r + step >= BLOCK_Q) {
       barrier();
       join_teams(r - r % ROUND);
     }

@@ -68,11 +68,12 @@ class Workspace:
         # Memoryviews, since numpy's code is cold amid a model.
         self._jobs = commands.parameters
         self._parameters = host_side[PARAMETERS_BUFFER].mapped.data[: len(self._jobs)]
-        self._kv_lens = self._parameters.cast("i")[:: JOB_BYTES // 4]
-        self._zeros = [
-            host_side[view.buffer].mapped.data[view.offset * view.dtype.itemsize : view.end]
-            for view in commands.zeros
-        ]
+        words = self._parameters.cast("i")
+        self._job_words = [words[first:] for first in range(0, len(words), JOB_BYTES // 4)]
+        self._zeros = []
+        for view in commands.zeros:
+            span = host_side[view.buffer].mapped.data[view.offset * view.dtype.itemsize : view.end]
+            self._zeros.append((span, bytes(len(span))))
         self.status = self.buffers[STATUS_BUFFER].mapped.data[:12].cast("I")
         self.uploads = Staging(commands.uploads, host_side)
         self.downloads = Staging(commands.downloads, host_side)
@@ -90,9 +91,9 @@ class Workspace:
     def load(self, arrays: Mapping[str, Any], kv_len: int) -> None:
         """Writes a call's parameters and host arrays. Other workspaces share these buffers."""
         self._parameters[:] = self._jobs
-        for job in range(len(self._kv_lens)):
-            self._kv_lens[job] = kv_len
-        for counters in self._zeros:
-            counters[:] = bytes(len(counters))
+        for job in self._job_words:
+            job[0] = kv_len
+        for span, zeros in self._zeros:
+            span[:] = zeros
         self.status[REFUSED] = 0
         self.uploads.write(arrays)
