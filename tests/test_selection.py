@@ -12,7 +12,6 @@ from vk_sdpa.planning.attention import plan_attention
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.described import DESCRIBED
 from vk_sdpa.planning.records import Criteria, facts_of
-from vk_sdpa.planning.routes.decode import MAX_ROWS
 from vk_sdpa.planning.selection import choose
 from vk_sdpa.planning.table import TABLE
 from vk_sdpa.planning.vendors import architecture_of
@@ -169,10 +168,11 @@ def test_rows_have_names_of_their_own():
     assert len({record.name for record in TABLE}) == len(TABLE)
 
 
-def test_nvidia_gives_large_groups_more_rows_a_block_than_plain_decode_has():
+def test_nvidia_gives_large_groups_a_kernel_that_reads_k_and_v_once():
     shapes = "64,71/1,1x8192,64", "64,32/2,1x32768,256", "256,64/8,16x512,128"
     for info, shape in product(of_vendor("nvidia"), (*shapes, "8,128/1,16x8192,576/512,bf16")):
-        assert config(shape, info).block_q > MAX_ROWS
+        chosen, rows = config(shape, info), Case.parse(shape).call().problem.rows
+        assert chosen.route != "decode" or chosen.block_q == rows
 
 
 @every_device
