@@ -90,7 +90,7 @@ class DeviceArray:
         return self._with(View(self.dtype, tuple(shape), tuple(strides), offset))
 
     def first_rows(self, count: int) -> DeviceArray:
-        """`self[..., :count, :]`, in a fifth of the time."""
+        """`self[..., :count, :]`, without the cost of parsing an index."""
         dtype, shape, strides, offset, _ = self.view
         if count >= shape[-2]:
             return self
