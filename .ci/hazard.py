@@ -9,4 +9,5 @@ span = manager.tensor(16, DEVICE_LOCAL), 0, 16
 sequence = manager.sequence(0)
 sequence.fill(span, 1)
 sequence.fill(span, 2)
-sequence.run(0)
+sequence.submit()
+sequence.wait(0)

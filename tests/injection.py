@@ -12,7 +12,7 @@ HEAD_DIM = json.loads((SPIRV / "manifest.json").read_text())["constants"]["HEAD_
 
 
 class Driver:
-    """Counts the calls `tensor`, `algorithm`, `sequence` and `run`, and replaces chosen ones."""
+    """Counts `tensor`, `algorithm`, `sequence`, `submit` and `wait`, and replaces chosen calls."""
 
     def __init__(self):
         self.calls = Counter()
@@ -70,8 +70,12 @@ class _Sequence(_Wrapper):
         self._driver.grids.append(groups)
         self._real.dispatch(algorithm, bindings, groups, *others)
 
-    def run(self, *arguments):
-        self._driver.call("run", self._real.run, *arguments)
+    def submit(self):
+        self._driver.call("submit", self._real.submit)
+
+    def wait(self, *arguments):
+        self._real.wait(*arguments)  # even a lost device has stopped working by then
+        self._driver.call("wait", lambda: None)
 
 
 def _belongs(spirv, shaders):

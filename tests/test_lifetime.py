@@ -33,7 +33,7 @@ def assert_all_raise(error, words, device, array, cache):
             use()
 
 
-@pytest.mark.parametrize("call", ["run", "tensor", "algorithm"])
+@pytest.mark.parametrize("call", ["submit", "wait", "tensor", "algorithm"])
 def test_a_lost_device_raises_its_arrays_say_so_and_the_next_call_gets_a_new_one(driver, call):
     lost = vk_sdpa.default_device()
     array, cache = lost.array(K), filled(K, V)
@@ -49,7 +49,7 @@ def test_a_lost_device_raises_its_arrays_say_so_and_the_next_call_gets_a_new_one
 
 def test_a_failed_submit_raises_and_the_device_goes_on(driver):
     vk_sdpa.attention(Q, K, V)
-    driver.inject("run", UNKNOWN_ERROR)
+    driver.inject("submit", UNKNOWN_ERROR)
     with pytest.raises(vk_sdpa.DeviceError, match="injected"):
         vk_sdpa.attention(Q, V, K)
     assert_attention(vk_sdpa.attention(Q, V, K), Q, V, K)

@@ -25,7 +25,7 @@ def test_out_of_memory_frees_the_pools_and_tries_again(driver):
     assert set(device.queue.memory.buffers) == {array.buffer}
 
 
-@pytest.mark.parametrize("call", ["tensor", "sequence", "algorithm", "run"])
+@pytest.mark.parametrize("call", ["tensor", "sequence", "algorithm", "submit"])
 def test_a_call_succeeds_though_any_one_step_runs_out_of_memory(driver, call):
     inputs = TINY.inputs()
     device = vk_sdpa.default_device()
@@ -63,6 +63,7 @@ def test_a_cache_survives_whichever_allocation_fails_as_it_grows(driver):
 @pytest.mark.parametrize("size", [4 << 10, 32 << 20])
 def test_the_pool_of_dead_arrays_is_bounded(size):
     with vk_sdpa.Device() as device:
+        probes = len(device.queue.memory.buffers)  # none, once the disk cache has their answers
         count = 2 * min(MAX_POOLED_BUFFERS, MAX_POOLED_BYTES // size)
         arrays = [device.empty((size // 4,), F32) for _ in range(count)]
         arrays.clear()
@@ -71,7 +72,7 @@ def test_the_pool_of_dead_arrays_is_bounded(size):
         device.empty((size // 4,), F32)
 
         assert device.stats["allocations"] == allocations
-        assert len(device.queue.memory.buffers) <= count // 2 + 2
+        assert len(device.queue.memory.buffers) <= count // 2 + probes
 
 
 def test_ten_thousand_calls_of_changing_shapes_leave_memory_flat():

@@ -97,13 +97,13 @@ def test_a_call_that_stops_between_submissions_leaves_no_trace(driver, fault, er
     cache, out = filled(k, v), np.full_like(q, 7)
     cache.attend(q)
     distrust(cache.device)
-    driver.inject("run", fault, after=2)
-    before = driver.calls["run"]
+    driver.inject("submit", fault, after=2)
+    before = driver.calls["submit"]
 
     with pytest.raises(error):
         cache.attend(q, v, k, out=out)
 
-    assert driver.calls["run"] - before == 3
+    assert driver.calls["submit"] - before == 3
     assert (out == 7).all()
     assert_holds(cache, k, v)
     assert_attention(cache.attend(q), q, k, v, causal=True)
@@ -113,7 +113,7 @@ def test_a_dropped_repeat_is_noticed_though_its_buffers_hold_an_earlier_answer(d
     q, k, v = MANY_WORKGROUPS.inputs()
     for _ in range(3):
         vk_sdpa.attention(q, k, v)
-    driver.inject("run", lambda: None)
+    driver.inject("submit", lambda: None)
 
     with pytest.raises(vk_sdpa.DeviceError, match="dropped the work"):
         vk_sdpa.attention(q, v, k)
@@ -126,7 +126,7 @@ def test_a_dropped_cache_step_is_noticed_and_appends_nothing(driver):
     cache = filled(k, v)
     for _ in range(3):
         cache.attend(q, k, v)
-    driver.inject("run", lambda: None)
+    driver.inject("submit", lambda: None)
 
     with pytest.raises(vk_sdpa.DeviceError, match="dropped the work"):
         cache.attend(q, k, v)

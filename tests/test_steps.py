@@ -193,3 +193,15 @@ def test_a_step_under_a_tracer_is_refused_and_spoils_no_later_one():
     with pytest.raises(vk_sdpa.ArgumentTypeError):
         torch.export.export(Step(), (query.clone(),), strict=False)
     assert_attention(cache.attend(2 * query).numpy(), 2 * q, k, v)
+
+
+def test_an_interrupt_while_a_step_runs_leaves_the_cache_as_it_was():
+    q, k, v = STEP.inputs(keys=41)
+    cache, new = warmed(q, k, v), token((k, v), 40)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cache.attend_untraced(q, *new, None, {"causal": True}, interrupt)
+    assert_attention(cache.attend(q, *new), q, k, v)

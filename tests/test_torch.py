@@ -222,3 +222,28 @@ def test_repeated_steps_from_tensors_give_tensors(device):
 
     assert {step.dtype for step in steps} == {torch.bfloat16}
     assert_close(torch.cat(steps, 2), reference.attention(*inputs, causal=True), "bfloat16")
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("gives_out", [False, True])
+def test_large_tensors_which_torch_copies_give_what_their_arrays_do(dtype, gives_out):
+    arrays = [normal((1, length, 4, 64), dtype, length).swapaxes(1, 2) for length in (2, 5000)]
+    (q, k), mask = map(tensors.from_numpy, arrays), coin_flips((2, 5000))
+    given = torch.empty_like(q) if gives_out else None
+    v = np.broadcast_to(arrays[1][:, :1], k.shape)
+    expected = vk_sdpa.attention(*arrays, v, mask=mask, return_lse=True)
+
+    out, lse = vk_sdpa.attention(
+        q, k, k[:, :1].expand_as(k), mask=torch.from_numpy(mask), return_lse=True, out=given
+    )
+
+    assert out is given or not gives_out
+    assert torch.equal(out, tensors.from_numpy(expected[0]))
+    assert torch.equal(lse, torch.from_numpy(expected[1]))
+
+
+def test_a_result_of_large_tensors_stays_tied_to_a_mask_that_needs_gradients():
+    q, k = random_tensors((1, 4, 1, 64), (1, 4, 5000, 64))
+    out = vk_sdpa.attention(q, k, k, mask=torch.zeros(5000, requires_grad=True))
+    with pytest.raises(vk_sdpa.NoGradient):
+        out.sum().backward()

@@ -18,9 +18,9 @@ pytestmark = pytest.mark.filterwarnings("error:.*fails with the kernel")
 
 def submits_on_a_new_device(driver):
     with vk_sdpa.Device() as device:
-        before = driver.calls["run"]
+        before = driver.calls["submit"]
         assert_attention(vk_sdpa.attention(*INPUTS, device=device), *INPUTS)
-        return driver.calls["run"] - before
+        return driver.calls["submit"] - before
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,6 @@ def test_a_cache_folder_that_cannot_be_written_costs_only_a_trial_per_process(dr
     assert submits_on_a_new_device(driver) == 2
 
     vk_sdpa.attention(*INPUTS)
-    before = driver.calls["run"]
+    before = driver.calls["submit"]
     vk_sdpa.attention(*INPUTS, causal=True)
-    assert driver.calls["run"] - before == 1
+    assert driver.calls["submit"] - before == 1

@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vk_sdpa import host, pieces
-from vk_sdpa.calls import DeviceLike, Request, config_from_environment, find_device, known_plan
+from vk_sdpa.calls import DeviceLike, Request, config_from_environment, find_device
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import AnyArray, plan_key
+from vk_sdpa.device.queue import Chore
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError, LimitError
 from vk_sdpa.planning.plan import Plan
 from vk_sdpa.planning.problem import (
     MAX_HEAD_DIM,
     MAX_LENGTH,
+    SMALLEST_BUCKET,
     THIN_QUERIES,
     key_bucket,
 )
 from vk_sdpa.planning.view import F32, FLOATS, I8
 from vk_sdpa.quantized import Quantized
-from vk_sdpa.store import NOTHING_SHOWN, Allocator, Dtypes, Store, copy_entries, first, show
+from vk_sdpa.store import Allocator, Dtypes, Layout, Store, copy_entries
 from vk_sdpa.tracing import untraced
 
 PLAIN = (type(None), bool, int, float, str, tuple)  # options that a key can hold as they are
+
+
+class Step(NamedTuple):
+    """A call that passed every check. Those like it, on any cache, go straight to its plan."""
+
+    plan: Plan
+    new_tokens: int
+    lengths: range  # that it may bring a cache to
+    layout: Layout
 
 
 class KVCache:
@@ -58,8 +69,7 @@ class KVCache:
         self._allocator = Allocator(self.kv_heads, (self.head_dim, self.value_dim), self.capacity)
         self._dtypes = cache_dtypes(dtype)
         self._length = 0
-        self._store: Store = {}
-        self._shown = NOTHING_SHOWN
+        self._store = Store()
 
     def __len__(self) -> int:
         return self._length
@@ -81,9 +91,7 @@ class KVCache:
         with self.device.lock:
             new, length = self._checked(k, v)
             store = self._room_for(length, new)
-            accepted = pieces.append(
-                self.device, {**new, **first(store, key_bucket(length))}, length
-            )
+            accepted = pieces.append(self.device, new | store.first(key_bucket(length)), length)
             self._commit(store, length, accepted)
 
     @untraced
@@ -101,25 +109,38 @@ class KVCache:
         options["causal"] = causal
         return self.attend_untraced(q, k, v, out, options)
 
-    def attend_untraced(self, q: Any, k: Any, v: Any, out: Any, options: dict[str, Any]) -> Any:
+    def attend_untraced(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        options: dict[str, Any],
+        meanwhile: Chore | None = None,
+    ) -> Any:
         """`attend`, for our own integrations where they have already left torch.compile's graph."""
         device, arrays = self.device, {"q": q, "new_k": k, "new_v": v}
         if out is not None:
             arrays["out"] = out
         from_torch = type(q) is not np.ndarray and host.is_tensor(q)
         with device.lock:
-            # A cache that shows nothing has the key of an empty one, which says what it would make.
-            state = self._shown.layout or (self._allocator, self.batch, self._length, self._dtypes)
+            store, length, values = self._store, self._length, options.values()
+            held = store.layout if store else (self._allocator, self.batch, self._dtypes)
             # Options come with their types, since True, 1 and 1.0 are equal.
-            values = options.values()
-            settings = state, config_from_environment(), *options, *values, *map(type, values)
+            given = config_from_environment(), *options, *values, *map(type, values)
+            settings = held, length.bit_length(), given
             key = (host.tensors().plan_key if from_torch else plan_key)(settings, arrays)
-            plan = known_plan(device, key)
-            if not (plan and self._repeat_step(plan, arrays)):
+            try:
+                plan, new_tokens, lengths, layout = device.plans[key]
+            except (KeyError, TypeError):  # or an option holds an array or a list
+                new_tokens, lengths = 0, ()
+            length += new_tokens
+            if length not in lengths or (type(out) is np.ndarray and not out.flags.writeable):
                 return self._new_step(key, arrays, options)
-        if out is not None:
-            return out
-        return host.tensors().from_numpy(arrays["out"]) if from_torch else arrays["out"]
+            store = store or layout.allocate(device)
+            arrays |= store
+            self._commit(store, length, device.run_attention(plan, arrays, length, meanwhile))
+        return arrays["out"]
 
     @untraced
     def explain(
@@ -149,7 +170,7 @@ class KVCache:
             twin = object.__new__(type(self))
             vars(twin).update(vars(self))
             twin._length -= _count(start, "start", 0, self._length)
-            twin._keep(self._store and self._rebuilt(self.batch, twin._length, start=start))
+            twin._store = self._store and self._rebuilt(self.batch, twin._length, start=start)
         return twin
 
     def __copy__(self) -> KVCache:
@@ -173,53 +194,33 @@ class KVCache:
         with self.device.lock:
             batch = _count(len(indices), "the number of batch indices", 1)
             if self._store and indices != list(range(self.batch)):
-                self._keep(self._rebuilt(batch, self._length, rows=indices))
+                self._store = self._rebuilt(batch, self._length, rows=indices)
             self.batch = batch
 
     def _new_step(self, key: Hashable, arrays: dict[str, Any], options: dict[str, Any]) -> Any:
-        """Checks and runs a step, and files its plan under `key` if the next may be like it."""
-        was_empty, shown = not self._store, self._shown
+        """Checks and runs a step, and files it under `key` if the next may be like it."""
+        old_store, old_length = self._store, self._length
         q, k, v, out = map(arrays.get, ("q", "new_k", "new_v", "out"))
         request, store = self._request(q, k, v, {**options, "out": out})
-        self._commit(store, request.kv_len, request.run())
-        made_store = was_empty and bool(store)
-        kept_views = self._shown is shown is not NOTHING_SHOWN
-        if key and (made_store or kept_views) and _repeats(request, arrays, options):
-            self.device.plans[key] = request.whole_plan
+        length = request.kv_len
+        self._commit(store, length, request.run())
+        kept_or_made_store = store and (store is old_store or not old_store)
+        if key and kept_or_made_store and (plan := _repeatable(request, arrays, options)):
+            bucket = key_bucket(length)
+            least = bucket // 2 + 1 if bucket > SMALLEST_BUCKET else 0
+            lengths = range(least, plan.problem.kv_len + 1)
+            self.device.plans[key] = Step(plan, length - old_length, lengths, store.layout)
         return request.results()
-
-    def _repeat_step(self, plan: Plan, arrays: dict[str, Any]) -> bool:
-        """A step like an earlier one passes the same checks, so it goes straight to that plan."""
-        k, out = arrays["new_k"], arrays.get("out")
-        length = self._length + (0 if k is None else k.shape[2])
-        store, shown = self._store, self._shown
-        if not store:
-            dtypes = plan.problem.k_dtype, plan.problem.v_dtype
-            store = self._allocator.allocate(self.device, self.batch, length, dtypes)
-            shown = show(store, length)
-        # NOTHING_SHOWN has no lengths, so a full cache never takes an empty one's plan.
-        if length not in shown.lengths or (type(out) is np.ndarray and not out.flags.writeable):
-            return False
-        arrays |= shown.entries
-        self._commit(store, length, self.device.run_attention(plan, arrays, length))
-        self._shown = shown
-        return True
 
     def _request(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Request, Store]:
         appends = k is not None or v is not None
         new, length = self._checked(k, v) if appends else ({}, self._length)
         store = self._room_for(length, new)
-        shown = self._shown
-        if store is not self._store or length not in shown.lengths:
-            shown = show(store, length)
-            if store is self._store:
-                self._shown = shown
-        entries = shown.entries
+        # Showing a whole bucket of keys lets the following steps reuse this one's plan.
+        keys = min(key_bucket(length), store["k"].shape[2])
         if options.get("mask") is not None:
-            options["mask"], keys = self._widened(options["mask"], length, shown.lengths[-1])
-            if keys != shown.lengths[-1]:
-                entries = first(store, keys)
-        inputs = {"q": q, **entries, **new}
+            options["mask"], keys = self._widened(options["mask"], length, keys)
+        inputs = {"q": q, **store.first(keys), **new}
         # Tensors go on as they came, so that the result is tied to those that need gradients.
         inputs |= {name: x for name, x in (("new_k", k), ("new_v", v)) if host.is_tensor(x)}
         request = Request(self.device, inputs, length, **options)
@@ -290,18 +291,12 @@ class KVCache:
                 "and int8 has no NaN or infinity. Nothing was appended. Use a cache of float32 "
                 "or bfloat16."
             )
-        if store is not self._store:
-            self._keep(store)
-        self._length = length
-
-    def _keep(self, store: Store) -> None:
-        self._store = store
-        self._shown = NOTHING_SHOWN
+        self._store, self._length = store, length
 
     @untraced
     def _valid(self, name: str) -> DeviceArray | Quantized:
         with self.device.lock:
-            entries = first(self._room_for(self._length, {}), self._length)
+            entries = self._room_for(self._length, {}).first(self._length)
         scale = entries.get(f"{name}_scale")
         return entries[name] if scale is None else Quantized(entries[name], scale)
 
@@ -315,12 +310,11 @@ def cache_dtypes(dtype: Any) -> Dtypes | None:
     return k, v
 
 
-def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -> bool:
-    """Whether a call ran whole, on its arguments as they were given, and returned one array."""
-    return (
-        request.whole_plan is not None
+def _repeatable(request: Request, given: dict[str, Any], options: dict[str, Any]) -> Plan | None:
+    """A call's plan, if it ran whole, on its arguments as given, and returned one array."""
+    repeats = (
         # On the device, these may share memory with the cache or with q.
-        and not any(isinstance(given.get(name), DeviceArray) for name in ("new_k", "new_v", "out"))
+        not any(isinstance(given.get(name), DeviceArray) for name in ("new_k", "new_v", "out"))
         # Tensors have a key only if all of them can be taken as they are.
         and (
             host.is_tensor(given["q"]) or all(x is request.arrays.get(n) for n, x in given.items())
@@ -329,6 +323,7 @@ def _repeats(request: Request, given: dict[str, Any], options: dict[str, Any]) -
         and not request.options.return_lse
         and not request.arrays.keys() & {"sinks", "slopes", "lengths"}
     )
+    return request.whole_plan if repeats else None
 
 
 def _checked_floats(array: AnyArray, name: str) -> AnyArray:

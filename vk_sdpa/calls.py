@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +12,7 @@ from vk_sdpa import host, tuning, verify
 from vk_sdpa.arguments import Options, describe, window_sides
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import AnyArray, Device, all_described, default_device, plan_key
+from vk_sdpa.device.staging import MIN_SHARED_BYTES
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.pieces import Arrays, Piece, Pieces
 from vk_sdpa.planning.attention import plan_attention
@@ -28,6 +28,8 @@ from vk_sdpa.quantized import Quantized
 DeviceLike = Device | int | str | None
 
 _NOT_NUMBERS = str, bytes, bool, np.bool_  # although float() takes them
+_ENVIRONMENT: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
+_CONFIG_KEY = os.environ.encodekey("VK_SDPA_CONFIG")
 
 
 def find_device(device: DeviceLike, *arrays: object) -> Device:
@@ -50,6 +52,7 @@ class Request:
     """A call's arguments, sorted into arrays by the names that plans use, and options."""
 
     __slots__ = (
+        "_inputs",
         "_needy",
         "_out",
         "_returns_tensors",
@@ -85,7 +88,7 @@ class Request:
             raise ArgumentTypeError(
                 f"there is no option {', '.join(unknown)}. The options are vk_sdpa.attention's."
             )
-        self.device, self._out = device, out
+        self.device, self._inputs, self._out = device, inputs, out
         self.whole_plan: Plan | None = None  # once it has run, unless that was in pieces
         self._returns_tensors = type(inputs["q"]) is not np.ndarray and host.is_tensor(inputs["q"])
         if self._returns_tensors:
@@ -139,18 +142,29 @@ class Request:
         with device.lock:
             try:
                 self.whole_plan = self.plan()
-                return device.run_attention(self.whole_plan, self.arrays, self.kv_len)
             except TooLarge:
-                self.whole_plan = None
                 pieces = Pieces(Piece(self.arrays, self.options, self.kv_len), device.info)
+            else:
+                if self._returns_tensors:
+                    self.arrays |= self._large_tensors()
+                return device.run_attention(self.whole_plan, self.arrays, self.kv_len)
             return pieces.run(device, lambda piece: _run(device, *piece))
 
     def results(self) -> Any:
         out = self._like_q(self.arrays["out"]) if self._out is None else self._out
         return (out, self._like_q(self.arrays["lse"])) if self.options.return_lse else out
 
+    def _large_tensors(self) -> dict[str, Any]:
+        """Those for torch to copy. Its threads are awake, and take half the time of ours."""
+        size = sum(array.nbytes for array in self.arrays.values() if type(array) is np.ndarray)
+        if size < MIN_SHARED_BYTES or self._needy:
+            return {}
+        given = self._inputs | {"out": self._out}
+        tensors = {name: x for name, x in given.items() if host.is_tensor(x)}
+        return tensors if host.tensors().plan_key(None, tensors) else {}
+
     def _like_q(self, result: AnyArray) -> Any:
-        if not self._returns_tensors or isinstance(result, DeviceArray):
+        if not self._returns_tensors or not isinstance(result, np.ndarray):
             return result
         return host.tensors().result(result, self._needy)
 
@@ -162,7 +176,10 @@ def _run(device: Device, arrays: Arrays, options: Options, kv_len: int) -> bool:
 def _plan(device: Device, arrays: Arrays, options: Options) -> Plan:
     """A plan whose kernel has given a known answer on this device."""
     key = plan_key(options, arrays)
-    plan = known_plan(device, key)
+    try:
+        plan: Plan | None = device.plans.get(key)
+    except TypeError:  # an option holds an array or a list, which _explain refuses
+        plan = None
     if plan is None:
         plan = _explain(device, arrays, options)
         while not verify.passes(device, plan, _trial):
@@ -199,16 +216,9 @@ def plan_call(device: Device | DeviceInfo, call: Call, config: str | None) -> Pl
     return plan_attention(call, device.info, choice)
 
 
-def known_plan(device: Device, key: Hashable) -> Plan | None:
-    try:
-        plan: Plan | None = device.plans.get(key)
-    except TypeError:  # an option holds an array or a list
-        return None
-    return plan
-
-
 def config_from_environment() -> str | None:
-    return os.environ.get("VK_SDPA_CONFIG") or None
+    # For an unset name, environ.get raises and catches twice, which shows in a cache's step.
+    return os.environ["VK_SDPA_CONFIG"] or None if _CONFIG_KEY in _ENVIRONMENT else None
 
 
 def _trial(device: Device, q: Any, k: Any, v: Any, **options: Any) -> Any:

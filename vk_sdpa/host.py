@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vk_sdpa.errors import ArgumentTypeError
-from vk_sdpa.planning.view import DType
+from vk_sdpa.planning.view import DType, Shape
 
 
 def is_tensor(value: object) -> bool:
@@ -39,6 +39,12 @@ def to_numpy(value: Any, name: str) -> NDArray[Any]:
         f"{name} is a {type(value).__name__}, and must be a numpy array, a torch CPU tensor or a "
         "DeviceArray. Convert it with numpy.asarray."
     )
+
+
+def empty(shape: Shape, dtype: DType, like: object) -> Any:
+    """A tensor if `like` is one, and else a numpy array."""
+    array = np.empty(shape, dtype)
+    return array if type(like) is np.ndarray or not is_tensor(like) else tensors().from_numpy(array)
 
 
 def numbers(value: Any, name: str, kinds: str = "fiuV") -> NDArray[Any]:

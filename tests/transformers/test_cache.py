@@ -206,3 +206,18 @@ def test_an_update_from_another_torch_device_is_refused_at_once():
     with pytest.raises(vk_sdpa.ArgumentTypeError, match="on the CPU"):
         cache.update(k, k, 0)
     assert cache.get_seq_length() == 3
+
+
+def test_results_are_never_reused_and_have_the_mode_of_their_own_step():
+    cache, _ = filled("llama", 5)
+    results, expected = [], []
+    for inference in (True, True, True, False, False, True):
+        q, (k, v) = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 2, 1, 16)
+        with torch.inference_mode(inference), torch.no_grad():
+            out, _ = vulkan_attention(torch.nn.Module(), q, *cache.update(k, v, 0))
+        assert out.is_inference() == inference
+        held = cache.layers[0].store
+        results.append(out.transpose(1, 2).numpy())
+        expected.append(reference.attention(q.numpy(), held.keys.numpy(), held.values.numpy()))
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted, result.dtype)

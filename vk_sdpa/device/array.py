@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,24 +10,13 @@ from numpy.exceptions import AxisError
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from vk_sdpa.device.memory import Buffer
+from vk_sdpa.device.memory import Lease
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError, Error
 from vk_sdpa.planning.view import DType, Shape, View
 from vk_sdpa.tracing import untraced
 
 if TYPE_CHECKING:
     from vk_sdpa.device.device import Device
-    from vk_sdpa.device.queue import Queue
-
-
-class Lease:
-    """Shared by an array and its views. When the last of them dies, the buffer is pooled."""
-
-    __slots__ = ("__weakref__", "buffer")
-
-    def __init__(self, queue: Queue, size: int) -> None:
-        self.buffer: Buffer = queue.memory.take(size)
-        weakref.finalize(self, queue.memory.give_back, self.buffer)
 
 
 class DeviceArray:

@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from vk_sdpa import host
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device import driver, staging
-from vk_sdpa.device.array import DeviceArray, Lease
+from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.disk import DiskCache
 from vk_sdpa.device.probe import with_layouts
-from vk_sdpa.device.queue import Queue
+from vk_sdpa.device.queue import Chore, Queue
 from vk_sdpa.device.shards import ShardedArray
 from vk_sdpa.errors import ArgumentError, DeviceError, DeviceLost, OutOfMemory, PerformanceWarning
 from vk_sdpa.planning.builder import Array
@@ -140,7 +140,7 @@ class Device:
 
     def allocate(self, view: View) -> DeviceArray:
         with self.lock:
-            return DeviceArray(self, self._guarded(Lease, view.end), view)
+            return DeviceArray(self, self._guarded(Queue.lease, view.end), view)
 
     def copy(self, source: AnyArray, target: AnyArray) -> None:
         sharded = source if isinstance(source, ShardedArray) else target
@@ -158,21 +158,31 @@ class Device:
                 commands = self.plans[key] = planner(self.info, all_described(arrays))
             return self.run(commands, arrays, kv_len)
 
-    def run_attention(self, plan: Plan, arrays: dict[str, AnyArray], kv_len: int) -> bool:
-        accepted = self.run(plan.commands, arrays, kv_len)
+    def run_attention(
+        self, plan: Plan, arrays: dict[str, AnyArray], kv_len: int, meanwhile: Chore | None = None
+    ) -> bool:
+        accepted = self.run(plan.commands, arrays, kv_len, meanwhile)
         self.last_plan = plan
-        self.stats[plan.choice.tiling.config.route] += 1
+        self.stats[plan.route] += 1
         return accepted
 
-    def run(self, commands: Commands, arrays: dict[str, AnyArray], kv_len: int) -> bool:
+    def run(
+        self,
+        commands: Commands,
+        arrays: dict[str, AnyArray],
+        kv_len: int,
+        meanwhile: Chore | None = None,
+    ) -> bool:
         """Adds the results that `commands` makes to `arrays`. False if an append was refused.
 
         The caller holds the lock.
         """
         for name, view in commands.results.items():
-            on_host = name in commands.downloads
-            arrays[name] = np.empty(view.shape, view.dtype) if on_host else self.allocate(view)
-        return self._guarded(Queue.run, commands, arrays, kv_len)
+            if name in commands.downloads:
+                arrays[name] = host.empty(view.shape, view.dtype, like=arrays.get("q"))
+            else:
+                arrays[name] = self.allocate(view)
+        return self._guarded(Queue.run, commands, arrays, kv_len, meanwhile)
 
     def _guarded(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Calls `work(queue, *arguments)`, and deals with a shortage of memory or a lost device."""

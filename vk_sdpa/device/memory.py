@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 DEVICE_LOCAL, HOST_VISIBLE, HOST_COHERENT, HOST_CACHED = 1, 2, 4, 8
 MAPPED = HOST_VISIBLE | HOST_COHERENT
+INBOX_FLAGS = DEVICE_LOCAL | MAPPED
 
 SMALLEST_BUFFER = 4 << 10
 MAX_POOLED_BYTES, MAX_POOLED_BUFFERS = 256 << 20, 256
@@ -45,6 +47,13 @@ class Buffer:
         self.tensor, self.size, self.place = tensor, size, place
         self.serial = next(_serials)
         self.mapped: NDArray[np.uint8] = tensor.mapped() if is_mapped else np.empty(0, np.uint8)
+
+
+class Lease:
+    """Shared by an array and its views. When the last of them dies, the buffer is pooled."""
+
+    __slots__ = ("__weakref__", "buffer")
+    buffer: Buffer
 
 
 @lru_cache(1024)
@@ -70,10 +79,12 @@ class Memory:
     ) -> None:
         self.device = device
         self._manager, self._stats, self._on_release = manager, stats, on_release
-        self.returned: deque[Buffer] = deque()  # by finalizers, which may run on any thread
+        self._lent: dict[ref[Lease], Buffer] = {}
+        self.ended: deque[ref[Lease]] = deque()  # leases may end on any thread
         self.buffers: WeakSet[Buffer] = WeakSet()
-        self.needs_trim = self._closed = False
-        self._pool: list[Buffer] = []  # oldest first
+        self.needs_trim = False
+        self._pool: dict[int, list[Buffer]] = {}  # by size, the longest unused first
+        self._largest = round_up(device.max_allocation_bytes, 16)
         self._workspace: dict[tuple[str, Place], Buffer] = {}
 
         def offered(*choices: int) -> int:
@@ -83,11 +94,16 @@ class Memory:
 
         self._flags = {
             Place.DEVICE: DEVICE_LOCAL,
-            Place.INBOX: offered(DEVICE_LOCAL | MAPPED),
+            Place.INBOX: offered(INBOX_FLAGS),
             Place.HOST: offered(MAPPED | HOST_CACHED, MAPPED),
         }
         self.heap_bytes = max(size for has, size in memory_types if has & DEVICE_LOCAL)
         self.has_inbox = bool(self._flags[Place.INBOX])
+        # Without a resizable BAR, it is a window of 256 MB that other programs share.
+        self.inbox_is_ample = any(
+            has & INBOX_FLAGS == INBOX_FLAGS and size == self.heap_bytes
+            for has, size in memory_types
+        )
         # Kernels then read and write host memory at full speed, so nothing is staged.
         self.unified = device.kind != "discrete" and all(
             has & DEVICE_LOCAL for has, _ in memory_types if has & HOST_VISIBLE
@@ -96,19 +112,17 @@ class Memory:
     @property
     def spare_bytes(self) -> int:
         """Held for reuse, and not by any array."""
-        return _total_bytes((*self._pool, *self.returned, *self._workspace.values()))
-
-    def take(self, size: int) -> Buffer:
-        """A buffer for an array, which gives it back when it dies."""
         self._collect()
-        wanted = self._rounded(size)
-        fitting = [buffer for buffer in self._pool if buffer.size == wanted]
-        if not fitting:
-            return self._allocate(wanted, Place.DEVICE)
-        # In the order they were made, so that a repeated workload finds its recordings again.
-        buffer = min(fitting, key=lambda buffer: buffer.serial)
-        self._pool.remove(buffer)
-        return buffer
+        return _total_bytes(self._spares())
+
+    def lease(self, size: int) -> Lease:
+        if self.ended:
+            self._collect()
+        size, lease = self._rounded(size), Lease()
+        fitting = self._pool.get(size)
+        lease.buffer = fitting.pop() if fitting else self._allocate(size, Place.DEVICE)
+        self._lent[ref(lease, self.ended.append)] = lease.buffer
+        return lease
 
     def borrow(self, name: str, place: Place, size: int) -> Buffer:
         """A buffer for the length of one call. Calls take turns, so they all share these."""
@@ -130,32 +144,39 @@ class Memory:
             largest = max(self._workspace, key=lambda key: self._workspace[key].size)
             self._on_release(self._workspace.pop(largest))
 
-    def give_back(self, buffer: Buffer) -> None:
-        if not self._closed:
-            self.returned.append(buffer)
-
     def close(self) -> None:
         """From now on, arrays free their memory as they die."""
-        self._closed = True
         self.release_spares()
+        self._lent.clear()
 
     def release_spares(self) -> None:
         self._collect()
-        spares, self._pool, self._workspace = [*self._pool, *self._workspace.values()], [], {}
+        spares, self._pool, self._workspace = self._spares(), {}, {}
         for buffer in spares:
             self._on_release(buffer)
 
+    def _spares(self) -> list[Buffer]:
+        return [*chain(*self._pool.values()), *self._workspace.values()]
+
     def _collect(self) -> None:
-        if not self.returned:
-            return
-        while self.returned:
-            self._pool.append(self.returned.popleft())
-        while len(self._pool) > MAX_POOLED_BUFFERS or _total_bytes(self._pool) > MAX_POOLED_BYTES:
-            self._on_release(self._pool.pop(0))
+        """Pools the buffers of dead arrays."""
+        pool = {size: fitting for size, fitting in self._pool.items() if fitting}
+        while self.ended:
+            buffer = self._lent.pop(self.ended.popleft())
+            fitting = pool[buffer.size] = pool.pop(buffer.size, [])
+            # They leave in the order they were made, so repeated work finds its recordings again.
+            insort(fitting, buffer, key=lambda each: -each.serial)
+        self._pool = pool
+        number = sum(map(len, pool.values()))
+        total = sum(size * len(fitting) for size, fitting in pool.items())
+        for size, fitting in pool.items():
+            while fitting and (number > MAX_POOLED_BUFFERS or total > MAX_POOLED_BYTES):
+                number, total = number - 1, total - size
+                self._on_release(fitting.pop(0))
 
     def _rounded(self, size: int) -> int:
         check_allocation(size, self.device)
-        return min(size_class(size), round_up(self.device.max_allocation_bytes, 16))
+        return min(size_class(size), self._largest)
 
     def _allocate(self, size: int, place: Place) -> Buffer:
         flags = self._flags[place]

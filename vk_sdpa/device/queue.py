@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
 from vk_sdpa.device.launch import KERNELS, Launch
-from vk_sdpa.device.memory import Buffer, Memory
+from vk_sdpa.device.memory import Buffer, Lease, Memory
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
 from vk_sdpa.device.workspace import REFUSED, Workspace
@@ -31,6 +31,8 @@ POLL_MICROSECONDS = 2000  # waking from a blocked wait costs as much as a short 
 CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 # And the most that one core is believed to reach, on work that may be partly skipped.
 CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
+
+Chore = Callable[[], None]  # for the host to do while it waits, if it can. It must leave us alone
 
 
 class Recording(NamedTuple):
@@ -54,22 +56,31 @@ class Queue:
         self._launches: Bounded[Hashable, Launch] = Bounded(MAX_LAUNCHES)
         self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_LAUNCHES)
 
-    def run(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> bool:
+    def lease(self, size: int) -> Lease:
+        return self.memory.lease(size)
+
+    def run(
+        self,
+        commands: Commands,
+        arrays: Mapping[str, Any],
+        kv_len: int,
+        meanwhile: Chore | None = None,
+    ) -> bool:
         """False if an append met a value that the cache cannot hold."""
         if not commands.stages:
             return True
         launch = self._launch(commands, arrays)
-        workspace, stats = launch.workspace, self._stats
+        workspace = launch.workspace
         workspace.load(arrays, kv_len)
-        stats["bytes_uploaded"] += workspace.uploads.bytes
         if launch.sequence:
-            self._submit(workspace, launch.sequence)
+            self._submit(workspace, launch.sequence, meanwhile)
         else:
             self._run_paced(commands, launch)
-        if self.memory.needs_trim or self.memory.returned:
+        if self.memory.needs_trim or self.memory.ended:
             self.memory.trim()
         workspace.downloads.read(arrays)
-        stats["bytes_downloaded"] += workspace.downloads.bytes
+        self._stats["bytes_uploaded"] += workspace.uploads.bytes
+        self._stats["bytes_downloaded"] += workspace.downloads.bytes
         return not workspace.status[REFUSED]
 
     def timer(
@@ -101,7 +112,10 @@ class Queue:
             launch = self._launch(commands, arrays)
             launch.workspace.load(arrays, kv_len)
             sequence = recorded(launch)
-            sequence.run(self._poll)
+            try:
+                sequence.submit()
+            finally:  # even after Ctrl-C, since its buffers must outlive the work
+                sequence.wait(self._poll)
             ticks = pairwise(sequence.timestamps()[1:])
             return [(end - start) * self._tick / repeats for start, end in ticks]
 
@@ -150,10 +164,17 @@ class Queue:
         ceiling = self._plausible_speed if commands.may_skip_work else math.inf
         self.pacer.observe(runs, perf_counter() - start, ceiling)
 
-    def _submit(self, workspace: Workspace, sequence: Sequence) -> None:
+    def _submit(
+        self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
+    ) -> None:
         workspace.status[workspace.mark] = 0
-        sequence.run(self._poll)
-        self._stats["submits"] += 1
+        try:
+            sequence.submit()
+            self._stats["submits"] += 1
+            if meanwhile:
+                meanwhile()
+        finally:
+            sequence.wait(self._poll)
         if not workspace.status[workspace.mark]:
             raise DeviceError(
                 f"the driver of {self._info.name} dropped the work without an error, as some do "

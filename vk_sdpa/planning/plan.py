@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from vk_sdpa.planning.config import Config
@@ -59,7 +60,7 @@ class Plan:
     def config(self) -> Config:
         return self.choice.tiling.config
 
-    @property
+    @cached_property
     def route(self) -> str:
         return self.config.route
 

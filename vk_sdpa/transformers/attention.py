@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +12,8 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.layer import Cached, Entries, Pair
-from vk_sdpa.transformers.masks import Mask, visibility_of
+from vk_sdpa.transformers.layer import Keys, Values, new_result
+from vk_sdpa.transformers.masks import Mask, Options, options_of
 from vk_sdpa.transformers.notices import warn_once
 
 # Keywords that hide keys. Models either fold them into the mask, or leave them to a special kernel.
@@ -20,6 +22,7 @@ LEFT_TO_A_KERNEL = {
     "block_indices": "block-sparse attention",
     "cu_seq_lens_q": "packed sequences",
 }
+NEED_A_LOOK = frozenset((*LEFT_TO_A_KERNEL, "output_attentions"))
 
 
 def vulkan_attention(
@@ -39,64 +42,64 @@ def vulkan_attention(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
-    _check_supported(dropout, attention_mask, others)
-    queries = query.shape[2]
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    mask, causal, window, filled = visibility_of(attention_mask, queries, is_causal, sliding_window)
+    if dropout or not NEED_A_LOOK.isdisjoint(others):
+        _check_supported(dropout, attention_mask, others)
+    options: Options
+    if isinstance(attention_mask, Mask) and not attention_mask.edited:
+        options, filled = attention_mask.options | {"scale": scaling}, attention_mask.filled
+    else:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        options = options_of(attention_mask, query.shape[2], causal, sliding_window)
+        options["scale"], filled = scaling, None
     if filled is not None:
         key, value = key[:, :, :filled], value[:, :, :filled]
     if position_bias is not None:
-        mask = _with_bias(mask, position_bias[..., :filled])
-    sinks = s_aux if sinks is None else sinks
-    options: dict[str, Any] = {
-        "mask": mask,
-        "causal": causal,
-        "window": window,
-        "scale": scaling,
-        "softcap": softcap,
-        "sinks": sinks,
-    }
-    if torch.compiler.is_compiling() and not isinstance(key, Cached):
+        options["mask"] = _with_bias(options.get("mask"), position_bias[..., :filled])
+    if softcap is not None:
+        options["softcap"] = softcap
+    if sinks is not None or s_aux is not None:
+        options["sinks"] = s_aux if sinks is None else sinks
+    if not isinstance(key, (Keys, Values)) and torch.compiler.is_compiling():
         return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
     return _attend(query, key, value, options), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
 ) -> torch.Tensor:
-    entries = key.entries if isinstance(key, Cached) and key.goes_with(value) else None
-    if entries is None:
-        key, value = (x.plain() if isinstance(x, Deferred) else x for x in (key, value))
+    attend: Callable[[torch.Tensor, Options], torch.Tensor]
+    if (
+        type(key) is Keys
+        and type(value) is Values
+        and (key.entries is value.entries or key.entries == value.entries)
+    ):
+        attend, held = key.entries.attend, key.entries.needy
+    else:
+        held = [x.plain() if isinstance(x, Deferred) else x for x in (key, value)]
+        attend = partial(_attend_from_host, held[0], held[1])
     if not torch.is_grad_enabled():
-        return _result(query, entries or (key, value), options)
+        return attend(query, options)
 
     # out= allows no gradients, so the inputs are tied to the result afterwards.
-    held = entries.needy if entries else (key, value)
-    needy = tensors.needing_gradients((query, options["mask"], options["sinks"], *held), None)
+    needy = tensors.needing_gradients((query, *options.values(), *held), None)
     with torch.no_grad():
-        out = _result(query.detach(), entries or (key, value), options)
+        out = attend(query.detach(), options)
     return tensors.result(tensors.to_numpy(out, "out"), needy)
 
 
-def _result(query: torch.Tensor, held: Entries | Pair, options: dict[str, Any]) -> torch.Tensor:
-    """Written straight into the layout that the model wants."""
-    batch, heads, queries, _ = query.shape
-    if isinstance(held, Entries):
-        out = query.new_empty((held.store.batch, queries, heads, held.store.value_dim))
-        held.attend(query, out.transpose(1, 2), options)
-        return out
-
-    key, value = held
-    if options["causal"] is True and key.shape[2] > queries:
+def _attend_from_host(
+    key: torch.Tensor, value: torch.Tensor, query: torch.Tensor, options: Options
+) -> torch.Tensor:
+    if options["causal"] is True and key.shape[2] > query.shape[2]:
         warn_once(
             "this model's cached keys and values are on the host, so every new token uploads "
             "all of them again, and a step's time grows with the context. Give the model "
             "a vk_sdpa.transformers.VulkanCache(model.config) as its cache to upload each once."
         )
-    out = query.new_empty((max(batch, key.shape[0]), queries, heads, value.shape[3]))
-    attention(query, key, value, out=out.transpose(1, 2), **options)
+    batch = max(query.shape[0], key.shape[0])
+    out, heads_first = new_result(query.shape, batch, value.shape[3], query.dtype, False)
+    attention(query, key, value, out=heads_first, **options)
     return out
 
 

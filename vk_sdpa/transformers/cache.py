@@ -11,6 +11,7 @@ from vk_sdpa.cache import cache_dtypes
 from vk_sdpa.calls import DeviceLike, find_device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.transformers.layer import VulkanLayer
+from vk_sdpa.transformers.spares import Spares
 
 
 class VulkanCache(DynamicCache):
@@ -48,8 +49,8 @@ class VulkanCache(DynamicCache):
         self, config: PreTrainedConfig, dtype: Any, device: DeviceLike, *, sliding: bool
     ) -> None:
         super().__init__(config=config)
-        dtypes, device = cache_dtypes(dtype), find_device(device)
+        dtypes, device, spares = cache_dtypes(dtype), find_device(device), Spares()
         for index, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
                 window = getattr(layer, "sliding_window", None) if sliding else None
-                self.layers[index] = VulkanLayer(device, dtypes, window)
+                self.layers[index] = VulkanLayer(device, dtypes, spares, window)

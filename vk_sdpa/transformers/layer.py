@@ -14,8 +14,10 @@ from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.planning.problem import UNBOUNDED
+from vk_sdpa.planning.view import Shape
 from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.notices import warn_once
+from vk_sdpa.transformers.spares import Spares
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -26,8 +28,10 @@ class VulkanLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False  # it would guess V's head size from K's
 
-    def __init__(self, device: Device, dtype: Any, sliding_window: int | None = None) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(
+        self, device: Device, dtype: Any, spares: Spares, sliding_window: int | None
+    ) -> None:
+        self._device, self._dtype, self.spares = device, dtype, spares
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
         self._reach = UNBOUNDED if sliding_window is None else sliding_window - 1
         self.record_past = False
@@ -43,15 +47,8 @@ class VulkanLayer(CacheLayerMixin):
         self._pending: Pair | None = None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        batch, heads, _, head_dim = key_states.shape
-        self.store = KVCache(
-            batch,
-            heads,
-            head_dim,
-            value_dim=value_states.shape[-1],
-            dtype=self._dtype,
-            device=self._device,
-        )
+        shapes = key_states.shape, value_states.shape
+        self.store = self.spares.take(_empty_store, *shapes, self._dtype, self._device)
         self.dtypes = key_states.dtype, value_states.dtype
         self.is_initialized = True
 
@@ -64,19 +61,19 @@ class VulkanLayer(CacheLayerMixin):
                 f"k and v are on {key_states.device} and {value_states.device}, and must be dense "
                 'torch tensors on the CPU. Move the model with model.to("cpu").'
             )
-        if not self.is_initialized:
+        if self.store is None:
             self.lazy_initialization(key_states, value_states)
         self._before_change()
-        self.trim()
-        visible = min(self.get_seq_length(), self._reach) + key_states.shape[2]
+        if self.is_sliding:
+            self.trim()
         if needy := tensors.needing_gradients((key_states, value_states), None):
             key_states, value_states = key_states.detach(), value_states.detach()
         self._pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
-        return Entries(self, visible, needy).tensors()
+        return self._tensors(key_states.shape[2], needy)
 
     def get_seq_length(self) -> int:
-        pending = self._pending[0].shape[2] if self._pending else 0
-        return self._dropped + len(self.store or ()) + pending
+        held = 0 if self.store is None else len(self.store)
+        return self._dropped + held + (self._pending[0].shape[2] if self._pending else 0)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         seen = self.get_seq_length()
@@ -140,6 +137,7 @@ class VulkanLayer(CacheLayerMixin):
         self.flush()
         twin = copy.copy(self)
         twin.store, twin.downloads = None if self.store is None else self.store.copy(), {}
+        twin.spares = memo.setdefault(id(self.spares), Spares())
         return twin
 
     def take_pending(self) -> Pair | tuple[()]:
@@ -155,7 +153,7 @@ class VulkanLayer(CacheLayerMixin):
             self.store.append(*pending)
 
     def trim(self) -> None:
-        if self.is_sliding and not self.record_past:
+        if not self.record_past:
             self._drop_surplus()
 
     def _drop_surplus(self) -> None:
@@ -177,45 +175,60 @@ class VulkanLayer(CacheLayerMixin):
     def _held(self, index: int) -> torch.Tensor | None:
         if self.store is None:
             return None
-        return Entries(self, min(self.get_seq_length(), self._reach), []).tensors()[index]
+        self.flush()
+        return self._tensors(0, [])[index]
+
+    def _tensors(self, pending: int, needy: list[torch.Tensor]) -> Pair:
+        """Stand-ins for what the window reaches of the store, and the pending tokens after it."""
+        store = self.store
+        assert store is not None
+        held = len(store)
+        surplus = max(held - self._reach, 0)
+        leading = store.batch, store.kv_heads, held - surplus + pending
+        keys, values = self.spares.take(
+            _stand_ins, leading, store.head_dim, store.value_dim, self.dtypes
+        )
+        keys.entries = values.entries = Entries(self, store, surplus, leading[2], needy)
+        return keys, values
 
 
 class Entries:
-    """The last `length` tokens of a layer, until the layer next changes."""
+    """`length` tokens of a layer, after the first `surplus` of its store, until it next changes."""
 
-    __slots__ = ("_layer", "_length", "_revision", "needy", "store")
+    __slots__ = ("_layer", "_length", "_revision", "_store", "_surplus", "needy")
 
-    def __init__(self, layer: VulkanLayer, length: int, needy: list[torch.Tensor]) -> None:
-        assert layer.store is not None
-        self._layer, self._revision, self._length = layer, layer.revision, length
-        self.store, self.needy = layer.store, needy
+    def __init__(
+        self,
+        layer: VulkanLayer,
+        store: KVCache,
+        surplus: int,
+        length: int,
+        needy: list[torch.Tensor],
+    ) -> None:
+        self._layer, self._revision, self._store = layer, layer.revision, store
+        self._surplus, self._length, self.needy = surplus, length, needy
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
 
-    def tensors(self) -> Pair:
-        store, (k_dtype, v_dtype) = self.store, self._layer.dtypes
-        keys = Cached.shaped((store.batch, store.kv_heads, self._length, store.head_dim), k_dtype)
-        values = Cached.shaped(
-            (store.batch, store.kv_heads, self._length, store.value_dim), v_dtype
-        )
-        keys.entries = values.entries = self
-        keys.is_keys, values.is_keys = True, False
-        return keys, values
-
-    def attend(self, q: torch.Tensor, out: torch.Tensor, options: dict[str, Any]) -> None:
+    def attend(self, q: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        layer, store = self._layer, self._store
         self._check_current()
-        store, pending, mask = self.store, self._layer.take_pending(), options["mask"]
-        surplus = len(store) + (pending[0].shape[2] if pending else 0) - self._length
-        if surplus and not self._window_hides_surplus(q.shape[2], options):
-            if pending:
-                store.append(*pending)
-            store, pending = store.copy(surplus), ()
-        elif surplus and mask is not None and mask.shape[-1] > 1:
-            options = options | {"mask": torch.nn.functional.pad(mask, (surplus, 0))}
-        k, v = pending or (None, None)
-        store.attend_untraced(q, k, v, out, options)
-        self._layer.trim()
+        k, v = layer.take_pending() or (None, None)
+        if self._surplus and not self._window_hides_surplus(q.shape[2], options):
+            if k is not None:
+                store.append(k, v)
+            store, k, v = store.copy(self._surplus), None, None
+        elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
+            options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
+        mode = torch.is_inference_mode_enabled()
+        out, heads_first = layer.spares.take(
+            new_result, q.shape, store.batch, store.value_dim, q.dtype, mode
+        )
+        store.attend_untraced(q, k, v, heads_first, options, layer.spares.replace_taken)
+        if layer.is_sliding:
+            layer.trim()
+        return out
 
     def download(self, keys: bool) -> torch.Tensor:
         self._check_current()
@@ -231,13 +244,15 @@ class Entries:
             "and still reads the cache itself, its default cache is faster."
         )
         self._layer.flush()
-        held = (self.store.keys if keys else self.store.values).numpy()
+        held = (self._store.keys if keys else self._store.values).numpy()
         array = np.ascontiguousarray(held[:, :, held.shape[2] - self._length :])
         return tensors.result(array, self.needy).to(self._layer.dtypes[0 if keys else 1])
 
     def _window_hides_surplus(self, queries: int, options: dict[str, Any]) -> bool:
-        window = options["window"]
-        return options["causal"] is True and bool(window) and window[0] + queries <= self._length
+        window = options.get("window")
+        return (
+            options["causal"] is True and window is not None and window[0] + queries <= self._length
+        )
 
     def _identity(self) -> tuple[object, ...]:
         return self._layer, self._revision, self._length
@@ -250,20 +265,39 @@ class Entries:
             )
 
 
-class Cached(Deferred):
-    """Keys or values that are on the device."""
-
+class Keys(Deferred):
     entries: Entries
-    is_keys: bool
 
     def make(self) -> torch.Tensor:
-        return self.entries.download(self.is_keys)
+        return self.entries.download(keys=True)
 
-    def goes_with(self, values: torch.Tensor) -> bool:
-        if not isinstance(values, Cached):
-            return False
-        same = self.entries is values.entries or self.entries == values.entries
-        return same and self.is_keys and not values.is_keys
+
+class Values(Deferred):
+    entries: Entries
+
+    def make(self) -> torch.Tensor:
+        return self.entries.download(keys=False)
+
+
+def new_result(
+    q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype, inference: bool
+) -> Pair:
+    """In the layout that models want, and the view of it that `attention` fills."""
+    out = torch.empty(batch, q_shape[2], q_shape[1], value_dim, dtype=dtype, device="cpu")
+    return out, out.transpose(1, 2)
+
+
+def _empty_store(k_shape: torch.Size, v_shape: torch.Size, dtype: Any, device: Device) -> KVCache:
+    batch, heads, _, head_dim = k_shape
+    return KVCache(batch, heads, head_dim, value_dim=v_shape[-1], dtype=dtype, device=device)
+
+
+def _stand_ins(
+    leading: Shape, head_dim: int, value_dim: int, dtypes: tuple[torch.dtype, torch.dtype]
+) -> tuple[Keys, Values]:
+    return Keys.shaped((*leading, head_dim), dtypes[0]), Values.shaped(
+        (*leading, value_dim), dtypes[1]
+    )
 
 
 def _refuse_edit() -> NoReturn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import masking_utils
@@ -12,22 +12,15 @@ from transformers import masking_utils
 from vk_sdpa.transformers.deferred import Deferred
 
 Window = tuple[int, int]
-
-
-class Visibility(NamedTuple):
-    """Which keys each query sees."""
-
-    mask: torch.Tensor | None = None
-    causal: bool | str = False
-    window: Window | None = None
-    filled: int | None = None  # set where a static cache ends in empty slots
+Options = dict[str, Any]  # `attention`'s: causal, and the mask and window where there are any
 
 
 class Mask(Deferred):
     """To a model it is `eager`'s additive mask, which is what models without a backend expect."""
 
     arguments: dict[str, Any]
-    visibility: Visibility
+    options: Options
+    filled: int | None  # set where a static cache ends in empty slots
     is_simple: bool  # causality, a window and padding say it all
 
     def make(self) -> torch.Tensor:
@@ -45,20 +38,25 @@ def vulkan_mask(**arguments: Any) -> torch.Tensor:
     mask = Mask.shaped(shape, arguments.get("dtype", torch.float32))
     simple = _simple_visibility(**arguments)
     mask.arguments, mask.is_simple = arguments, simple is not None
-    mask.visibility = simple or Visibility(masking_utils.sdpa_mask(**arguments))
+    mask.options, mask.filled = simple or (_options(masking_utils.sdpa_mask(**arguments)), None)
     return mask
 
 
-def visibility_of(
+def options_of(
     mask: torch.Tensor | None, queries: int, causal: bool, sliding_window: int | None
-) -> Visibility:
-    """A mask says everything. Without one, the module's own settings hold."""
-    if isinstance(mask, Mask):
-        return Visibility(mask.plain()) if mask.edited else mask.visibility
+) -> Options:
+    """A mask's values say everything. Without one, the module's own settings hold."""
     if mask is not None:
-        return Visibility(mask)
+        return _options(mask.plain() if isinstance(mask, Mask) else mask)
     reach = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
-    return Visibility(causal=causal and ("top_left" if queries > 1 else True), window=reach)
+    return _options(None, causal and ("top_left" if queries > 1 else True), reach)
+
+
+def _options(
+    mask: torch.Tensor | None, causal: bool | str = False, window: Window | None = None
+) -> Options:
+    given = {"causal": causal, "mask": mask, "window": window}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _simple_visibility(
@@ -71,7 +69,7 @@ def _simple_visibility(
     attention_mask: torch.Tensor | None = None,
     local_size: int | None = None,
     **_: Any,
-) -> Visibility | None:
+) -> tuple[Options, int | None] | None:
     rule = _recognize(mask_function, local_size)
     if rule is None or (attention_mask is not None and attention_mask.ndim != 2):
         return None
@@ -83,12 +81,8 @@ def _simple_visibility(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         padding = padding[:, None, None, kv_offset : kv_offset + keys].bool()
-    return Visibility(
-        None if padding is None or padding.all() else padding,
-        causal,
-        window,
-        keys if keys < kv_length else None,
-    )
+    options = _options(None if padding is None or padding.all() else padding, causal, window)
+    return options, keys if keys < kv_length else None
 
 
 def _recognize(function: Callable[..., Any], size: int | None) -> tuple[bool, Window | None] | None:

@@ -88,10 +88,13 @@ static nb::dict statistics(const Algorithm& self) {
   return report;
 }
 
-static void run(Sequence& self, uint32_t poll_microseconds) {
-  using Clock = std::chrono::steady_clock;
+static void submit(Sequence& self) {
   if (!self.pending.empty()) self.flush();
   self.object->evalAsync();
+}
+
+static void await(Sequence& self, uint32_t poll_microseconds) {
+  using Clock = std::chrono::steady_clock;
   auto deadline = Clock::now() + std::chrono::microseconds(poll_microseconds);
   while (!self.object->isDone() && Clock::now() < deadline) {}
   self.object->evalAwait();
@@ -141,7 +144,8 @@ NB_MODULE(_kompute, module) {
            })
       .def("stamp", &Sequence::flush)
       .def("timestamps", [](Sequence& self) { return self.object->getTimestamps(); })
-      .def("run", &run, nb::call_guard<nb::gil_scoped_release>());
+      .def("submit", &submit, nb::call_guard<nb::gil_scoped_release>())
+      .def("wait", &await, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Context>(module, "Manager")
       .def(nb::init<>())
