@@ -3,15 +3,16 @@
 Usage: python -m benchmarks.generation [--contexts 128 2048 8192]
 
 The model has SmolLM2-135M's shape and random weights, and all but its attention runs on the CPU.
-Each figure is a median over `generate` calls, in which the backends take short turns, so that drift
-in the machine's speed hits both. First tokens start from a new cache. Later tokens go on from the
-prompt's cache, which is cropped back after each turn.
+Each figure is a median over `generate` calls. The backends take short turns, and a gain compares
+neighbouring ones, so that drift in the machine's speed cancels. First tokens start from a new
+cache. Later tokens go on from the prompt's cache, which is cropped back after each turn.
 """
 
 import argparse
 import time
 import warnings
 from itertools import count, pairwise
+from operator import truediv
 from statistics import median
 
 import torch
@@ -109,7 +110,10 @@ def measure(
     for backend in BACKENDS:
         row[f"{backend}_first_ms"] = 1e3 * median(firsts[backend])
         row[f"{backend}_per_second"] = 1 / median(steps[backend])
-    return row | {"first_rounds": len(firsts["sdpa"]), "decode_rounds": len(steps["sdpa"])}
+    for name, times in ("first", firsts), ("decode", steps):
+        row[f"{name}_gain"] = median(map(truediv, times["sdpa"], times["vulkan"]))
+        row[f"{name}_rounds"] = len(times["sdpa"])
+    return row
 
 
 def main() -> None:
@@ -128,14 +132,13 @@ def main() -> None:
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     # One layer makes every pipeline that the whole model needs, in a fraction of the time.
     models = smollm2(options.layers), smollm2(1)
-    weights = [context**0.5 for context in options.contexts]
     rows = []
     for dtype in options.dtypes:
         for model in models:
             model.to(getattr(torch, dtype))
         generate(models[0], "sdpa", torch.ones(1, 16, dtype=torch.long), 3, None)
-        for context, weight in zip(options.contexts, weights, strict=True):
-            rows.append(measure(*models, context, options.seconds * weight / sum(weights), options))
+        seconds = options.seconds / len(options.contexts)
+        rows += [measure(*models, context, seconds, options) for context in options.contexts]
         results.save("generation", vk_sdpa.default_device().identity, rows)
 
 

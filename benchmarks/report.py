@@ -109,8 +109,8 @@ def generation(rows):
     for row in rows:
         first = row["sdpa_first_ms"], row["vulkan_first_ms"]
         rates = row["sdpa_per_second"], row["vulkan_per_second"]
-        context = f"{row['context']:,}"
-        lines.append([row["dtype"], context, *first, ratio(*first), *rates, ratio(*rates[::-1])])
+        sooner, faster = (ratio(row[name], 1) for name in ("first_gain", "decode_gain"))
+        lines.append([row["dtype"], f"{row['context']:,}", *first, sooner, *rates, faster])
     first = ["First token, ms: `sdpa`", "`vulkan`", "Gain"]
     return table(["Type", "Context", *first, "Tokens a second: `sdpa`", "`vulkan`", "Gain"], lines)
 

@@ -13,7 +13,7 @@ from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Commands
 from vk_sdpa.planning.space import BINDING_ALIGNMENT
 
 # Up to these sizes an array crosses the bus sooner without a copy command. Rows that are not whole
-# bursts cross it slowly. Inputs with whole ones gain at any size, if there is room for them.
+# bursts cross it slowly. Inputs gain at any size, if there is room for them.
 MAX_DIRECT_BYTES, MAX_DIRECT_RAGGED_BYTES, BURST_BYTES = 1 << 20, 256 << 10, 64
 MAX_BRIEF_FLOPS = 1e8  # milliseconds on the slowest GPU
 IDLE_BUFFER = "idle"  # for the bindings that a kernel declares and never touches
@@ -49,12 +49,11 @@ class Workspace:
         host_side = {}
         for name, size in commands.sizes.items():
             small = size <= (MAX_DIRECT_RAGGED_BYTES if name in ragged else MAX_DIRECT_BYTES)
-            writes_directly = small or (memory.inbox_is_ample and name in written - ragged)
             if name not in written | read:
                 self.buffers[name] = memory.borrow(name, Place.DEVICE, size)
             elif memory.unified or (small and name in read):
                 host_side[name] = self.buffers[name] = memory.borrow(name, Place.HOST, size)
-            elif writes_directly and memory.has_inbox:
+            elif name in written and (memory.inbox_is_ample or (small and memory.has_inbox)):
                 host_side[name] = self.buffers[name] = memory.borrow(name, Place.INBOX, size)
             else:
                 host = host_side[name] = memory.borrow(name, Place.HOST, size)

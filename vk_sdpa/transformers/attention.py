@@ -12,7 +12,7 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.layer import Keys, Values, new_result
+from vk_sdpa.transformers.entries import Keys, Values, new_result
 from vk_sdpa.transformers.masks import Mask, Options, options_of
 from vk_sdpa.transformers.notices import warn_once
 

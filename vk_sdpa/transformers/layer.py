@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
@@ -14,12 +13,8 @@ from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.planning.problem import UNBOUNDED
-from vk_sdpa.planning.view import Shape
-from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.notices import warn_once
+from vk_sdpa.transformers.entries import Entries, Pair, stand_ins
 from vk_sdpa.transformers.spares import Spares
-
-Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class VulkanLayer(CacheLayerMixin):
@@ -186,118 +181,15 @@ class VulkanLayer(CacheLayerMixin):
         surplus = max(held - self._reach, 0)
         leading = store.batch, store.kv_heads, held - surplus + pending
         keys, values = self.spares.take(
-            _stand_ins, leading, store.head_dim, store.value_dim, self.dtypes
+            stand_ins, leading, store.head_dim, store.value_dim, self.dtypes
         )
         keys.entries = values.entries = Entries(self, store, surplus, leading[2], needy)
         return keys, values
 
 
-class Entries:
-    """`length` tokens of a layer, after the first `surplus` of its store, until it next changes."""
-
-    __slots__ = ("_layer", "_length", "_revision", "_store", "_surplus", "needy")
-
-    def __init__(
-        self,
-        layer: VulkanLayer,
-        store: KVCache,
-        surplus: int,
-        length: int,
-        needy: list[torch.Tensor],
-    ) -> None:
-        self._layer, self._revision, self._store = layer, layer.revision, store
-        self._surplus, self._length, self.needy = surplus, length, needy
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Entries) and self._identity() == other._identity()
-
-    def attend(self, q: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        layer, store = self._layer, self._store
-        self._check_current()
-        k, v = layer.take_pending() or (None, None)
-        if self._surplus and not self._window_hides_surplus(q.shape[2], options):
-            if k is not None:
-                store.append(k, v)
-            store, k, v = store.copy(self._surplus), None, None
-        elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
-            options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
-        mode = torch.is_inference_mode_enabled()
-        out, heads_first = layer.spares.take(
-            new_result, q.shape, store.batch, store.value_dim, q.dtype, mode
-        )
-        store.attend_untraced(q, k, v, heads_first, options, layer.spares.replace_taken)
-        if layer.is_sliding:
-            layer.trim()
-        return out
-
-    def download(self, keys: bool) -> torch.Tensor:
-        self._check_current()
-        downloads, which = self._layer.downloads, (keys, self._length)
-        if which not in downloads:
-            downloads[which] = self._fetch(keys)
-        return downloads[which]
-
-    def _fetch(self, keys: bool) -> torch.Tensor:
-        warn_once(
-            "something other than the vulkan backend reads a VulkanCache, which downloads the "
-            'layer each time. Load the model with attn_implementation="vulkan". If it has that '
-            "and still reads the cache itself, its default cache is faster."
-        )
-        self._layer.flush()
-        held = (self._store.keys if keys else self._store.values).numpy()
-        array = np.ascontiguousarray(held[:, :, held.shape[2] - self._length :])
-        return tensors.result(array, self.needy).to(self._layer.dtypes[0 if keys else 1])
-
-    def _window_hides_surplus(self, queries: int, options: dict[str, Any]) -> bool:
-        window = options.get("window")
-        return (
-            options["causal"] is True and window is not None and window[0] + queries <= self._length
-        )
-
-    def _identity(self) -> tuple[object, ...]:
-        return self._layer, self._revision, self._length
-
-    def _check_current(self) -> None:
-        if self._revision != self._layer.revision:
-            raise ArgumentError(
-                "these keys or values came from a VulkanCache that has changed since. Take them "
-                "from the cache again, or clone() them before it changes."
-            )
-
-
-class Keys(Deferred):
-    entries: Entries
-
-    def make(self) -> torch.Tensor:
-        return self.entries.download(keys=True)
-
-
-class Values(Deferred):
-    entries: Entries
-
-    def make(self) -> torch.Tensor:
-        return self.entries.download(keys=False)
-
-
-def new_result(
-    q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype, inference: bool
-) -> Pair:
-    """In the layout that models want, and the view of it that `attention` fills."""
-    out = torch.empty(batch, q_shape[2], q_shape[1], value_dim, dtype=dtype, device="cpu")
-    return out, out.transpose(1, 2)
-
-
 def _empty_store(k_shape: torch.Size, v_shape: torch.Size, dtype: Any, device: Device) -> KVCache:
     batch, heads, _, head_dim = k_shape
     return KVCache(batch, heads, head_dim, value_dim=v_shape[-1], dtype=dtype, device=device)
-
-
-def _stand_ins(
-    leading: Shape, head_dim: int, value_dim: int, dtypes: tuple[torch.dtype, torch.dtype]
-) -> tuple[Keys, Values]:
-    return Keys.shaped((*leading, head_dim), dtypes[0]), Values.shaped(
-        (*leading, value_dim), dtypes[1]
-    )
 
 
 def _refuse_edit() -> NoReturn:
