@@ -247,3 +247,12 @@ def test_a_result_of_large_tensors_stays_tied_to_a_mask_that_needs_gradients():
     out = vk_sdpa.attention(q, k, k, mask=torch.zeros(5000, requires_grad=True))
     with pytest.raises(vk_sdpa.NoGradient):
         out.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_never_holds_the_buffers_that_calls_share():
+    q, k = random_tensors((1, 4, 1, 64), (1, 4, 5000, 64))
+    expected = vk_sdpa.attention(q, k, k)
+    traced = torch.jit.trace(lambda x: vk_sdpa.attention(x, k, k) + 0, q, check_trace=False)
+    vk_sdpa.attention(-q, k, k)
+    assert torch.equal(traced(q), expected)

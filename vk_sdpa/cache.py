@@ -18,9 +18,9 @@ from vk_sdpa.planning.plan import Plan
 from vk_sdpa.planning.problem import (
     MAX_HEAD_DIM,
     MAX_LENGTH,
-    SMALLEST_BUCKET,
     THIN_QUERIES,
     key_bucket,
+    shortest_in_bucket,
 )
 from vk_sdpa.planning.view import F32, FLOATS, I8
 from vk_sdpa.quantized import Quantized
@@ -128,7 +128,7 @@ class KVCache:
             held = store.layout if store else (self._allocator, self.batch, self._dtypes)
             # Options come with their types, since True, 1 and 1.0 are equal.
             given = config_from_environment(), *options, *values, *map(type, values)
-            settings = held, length.bit_length(), given
+            settings = held, length.bit_length(), given  # a step for each size of bucket
             key = (host.tensors().plan_key if from_torch else plan_key)(settings, arrays)
             try:
                 plan, new_tokens, lengths, layout = device.plans[key]
@@ -206,9 +206,7 @@ class KVCache:
         self._commit(store, length, request.run())
         kept_or_made_store = store and (store is old_store or not old_store)
         if key and kept_or_made_store and (plan := _repeatable(request, arrays, options)):
-            bucket = key_bucket(length)
-            least = bucket // 2 + 1 if bucket > SMALLEST_BUCKET else 0
-            lengths = range(least, plan.problem.kv_len + 1)
+            lengths = range(shortest_in_bucket(length), plan.problem.kv_len + 1)
             self.device.plans[key] = Step(plan, length - old_length, lengths, store.layout)
         return request.results()
 

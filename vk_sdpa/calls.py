@@ -28,8 +28,6 @@ from vk_sdpa.quantized import Quantized
 DeviceLike = Device | int | str | None
 
 _NOT_NUMBERS = str, bytes, bool, np.bool_  # although float() takes them
-_ENVIRONMENT: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
-_CONFIG_KEY = os.environ.encodekey("VK_SDPA_CONFIG")
 
 
 def find_device(device: DeviceLike, *arrays: object) -> Device:
@@ -161,7 +159,8 @@ class Request:
             return {}
         given = self._inputs | {"out": self._out}
         tensors = {name: x for name, x in given.items() if host.is_tensor(x)}
-        return tensors if host.tensors().plan_key(None, tensors) else {}
+        can_copy = host.tensors().plan_key(None, tensors) is not None
+        return tensors if can_copy else {}
 
     def _like_q(self, result: AnyArray) -> Any:
         if not self._returns_tensors or not isinstance(result, np.ndarray):
@@ -217,8 +216,7 @@ def plan_call(device: Device | DeviceInfo, call: Call, config: str | None) -> Pl
 
 
 def config_from_environment() -> str | None:
-    # For an unset name, environ.get raises and catches twice, which shows in a cache's step.
-    return os.environ["VK_SDPA_CONFIG"] or None if _CONFIG_KEY in _ENVIRONMENT else None
+    return os.environ.get("VK_SDPA_CONFIG") or None
 
 
 def _trial(device: Device, q: Any, k: Any, v: Any, **options: Any) -> Any:

@@ -51,8 +51,12 @@ def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:
 
 def plan_key(settings: Hashable, arrays: Mapping[str, Any]) -> tuple[Any, ...] | None:
     """As the device's, for tensors that torch can copy as they are. None if there are others."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return None  # a tracer would take the copies, and move nothing
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return None  # a tracer would take the copies for its own
     out = arrays.get("out")
     if type(out) is torch.Tensor and out.is_inference() and not torch.is_inference_mode_enabled():
         return None

@@ -221,3 +221,20 @@ def test_results_are_never_reused_and_have_the_mode_of_their_own_step():
         expected.append(reference.attention(q.numpy(), held.keys.numpy(), held.values.numpy()))
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, result.dtype)
+
+
+def test_tokens_that_were_refused_cannot_be_attended_to_on_a_second_try():
+    cache = VulkanCache(tiny("llama").config, dtype="float16")
+    q, k = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 1, 16)
+    cache.update(k, k, 0)
+    entries = cache.update(k, k * 1e9, 0)
+    for message in "Nothing was appended", "has changed since":
+        with pytest.raises(vk_sdpa.ArgumentError, match=message):
+            vulkan_attention(torch.nn.Module(), q, *entries)
+
+
+def test_a_look_at_the_shape_of_the_keys_costs_no_submit(device):
+    cache, _ = filled("llama", 5)
+    before = device.stats["submits"]
+    assert cache.layers[0].keys.shape == (2, 2, 5, 16)
+    assert device.stats["submits"] == before

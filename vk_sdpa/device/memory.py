@@ -112,8 +112,7 @@ class Memory:
     @property
     def spare_bytes(self) -> int:
         """Held for reuse, and not by any array."""
-        self._collect()
-        return _total_bytes(self._spares())
+        return _total_bytes((*self._spares(), *(self._lent[lease] for lease in self.ended)))
 
     def lease(self, size: int) -> Lease:
         if self.ended:

@@ -21,6 +21,10 @@ def key_bucket(keys: int) -> int:
     return max(power_of_two(keys), SMALLEST_BUCKET)
 
 
+def shortest_in_bucket(keys: int) -> int:
+    return key_bucket(keys) // 2 + 1 if keys > SMALLEST_BUCKET else 0
+
+
 class Varies(IntEnum):
     """Along what a quantization scale or zero point changes; numbered as in operands.glsl."""
 

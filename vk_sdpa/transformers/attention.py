@@ -98,7 +98,7 @@ def _attend_from_host(
             "a vk_sdpa.transformers.VulkanCache(model.config) as its cache to upload each once."
         )
     batch = max(query.shape[0], key.shape[0])
-    out, heads_first = new_result(query.shape, batch, value.shape[3], query.dtype, False)
+    out, heads_first = new_result(query.shape, batch, value.shape[3], query.dtype)
     attention(query, key, value, out=heads_first, **options)
     return out
 

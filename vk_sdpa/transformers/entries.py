@@ -49,9 +49,8 @@ class Entries:
             store, k, v = store.copy(self._surplus), None, None
         elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
             options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
-        mode = torch.is_inference_mode_enabled()
         out, heads_first = layer.spares.take(
-            new_result, q.shape, store.batch, store.value_dim, q.dtype, mode
+            new_result, q.shape, store.batch, store.value_dim, q.dtype
         )
         store.attend_untraced(q, k, v, heads_first, options, layer.spares.replace_taken)
         if layer.is_sliding:
@@ -86,7 +85,9 @@ class Entries:
         return self._layer, self._revision, self._length
 
     def _check_current(self) -> None:
-        if self._revision != self._layer.revision:
+        layer = self._layer
+        was_refused = not layer.pending and len(self._store) < self._surplus + self._length
+        if was_refused or self._revision != layer.revision:
             raise ArgumentError(
                 "these keys or values came from a VulkanCache that has changed since. Take them "
                 "from the cache again, or clone() them before it changes."
@@ -107,13 +108,8 @@ class Values(Deferred):
         return self.entries.download(keys=False)
 
 
-def new_result(
-    q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype, inference: bool
-) -> Pair:
-    """In the layout that models want, and the view of it that `attention` fills.
-
-    A tensor keeps the mode that it was made in, so `inference` keeps spares of the two apart.
-    """
+def new_result(q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype) -> Pair:
+    """In the layout that models want, and the view of it that `attention` fills."""
     out = torch.empty(batch, q_shape[2], q_shape[1], value_dim, dtype=dtype, device="cpu")
     return out, out.transpose(1, 2)
 

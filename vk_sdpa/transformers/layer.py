@@ -38,8 +38,9 @@ class VulkanLayer(CacheLayerMixin):
         self.is_initialized = False
         self.revision += 1
         self.downloads: dict[tuple[bool, int], torch.Tensor] = {}  # of this revision
+        self.spares.clear()
         self._dropped = 0
-        self._pending: Pair | None = None
+        self.pending: Pair | None = None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         shapes = key_states.shape, value_states.shape
@@ -63,12 +64,12 @@ class VulkanLayer(CacheLayerMixin):
             self.trim()
         if needy := tensors.needing_gradients((key_states, value_states), None):
             key_states, value_states = key_states.detach(), value_states.detach()
-        self._pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
+        self.pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
         return self._tensors(key_states.shape[2], needy)
 
     def get_seq_length(self) -> int:
         held = 0 if self.store is None else len(self.store)
-        return self._dropped + held + (self._pending[0].shape[2] if self._pending else 0)
+        return self._dropped + held + (self.pending[0].shape[2] if self.pending else 0)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         seen = self.get_seq_length()
@@ -140,7 +141,7 @@ class VulkanLayer(CacheLayerMixin):
         if self.downloads and any(download._version for download in self.downloads.values()):
             self.downloads = {}
             _refuse_edit()
-        pending, self._pending = self._pending, None
+        pending, self.pending = self.pending, None
         return pending or ()
 
     def flush(self) -> None:
@@ -162,7 +163,7 @@ class VulkanLayer(CacheLayerMixin):
             self._dropped += surplus
 
     def _before_change(self) -> None:
-        if self._pending or self.downloads:
+        if self.pending or self.downloads:
             self.flush()
             self.downloads = {}
         self.revision += 1
@@ -170,16 +171,15 @@ class VulkanLayer(CacheLayerMixin):
     def _held(self, index: int) -> torch.Tensor | None:
         if self.store is None:
             return None
-        self.flush()
         return self._tensors(0, [])[index]
 
-    def _tensors(self, pending: int, needy: list[torch.Tensor]) -> Pair:
-        """Stand-ins for what the window reaches of the store, and the pending tokens after it."""
+    def _tensors(self, queries: int, needy: list[torch.Tensor]) -> Pair:
+        """Stand-ins for the last `queries` tokens, and those before them in the window."""
         store = self.store
         assert store is not None
-        held = len(store)
-        surplus = max(held - self._reach, 0)
-        leading = store.batch, store.kv_heads, held - surplus + pending
+        held = len(store) + (self.pending[0].shape[2] if self.pending else 0)
+        surplus = max(held - queries - self._reach, 0)
+        leading = store.batch, store.kv_heads, held - surplus
         keys, values = self.spares.take(
             stand_ins, leading, store.head_dim, store.value_dim, self.dtypes
         )

@@ -55,8 +55,8 @@ def options_of(
 def _options(
     mask: torch.Tensor | None, causal: bool | str = False, window: Window | None = None
 ) -> Options:
-    given = {"causal": causal, "mask": mask, "window": window}
-    return {name: value for name, value in given.items() if value is not None}
+    optional = {"mask": mask, "window": window}
+    return {"causal": causal} | {name: x for name, x in optional.items() if x is not None}
 
 
 def _simple_visibility(
