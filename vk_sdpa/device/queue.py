@@ -32,7 +32,8 @@ CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 # And the most that one core is believed to reach, on work that may be partly skipped.
 CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
 
-Chore = Callable[[], None]  # for the host to do while it waits, if it can. It must leave us alone
+# Optional work for the host while it waits. It must not use the device, whose buffers are busy.
+Chore = Callable[[], None]
 
 
 class Recording(NamedTuple):

@@ -177,7 +177,7 @@ class VulkanLayer(CacheLayerMixin):
         """Stand-ins for the last `queries` tokens, and those before them in the window."""
         store = self.store
         assert store is not None
-        held = len(store) + (self.pending[0].shape[2] if self.pending else 0)
+        held = self.get_seq_length() - self._dropped
         surplus = max(held - queries - self._reach, 0)
         leading = store.batch, store.kv_heads, held - surplus
         keys, values = self.spares.take(
