@@ -202,6 +202,10 @@ def test_an_interrupt_while_a_step_runs_leaves_the_cache_as_it_was():
     def interrupt():
         raise KeyboardInterrupt
 
+    arrays = {"q": q, "new_k": new[0], "new_v": new[1]}
+    for _ in range(3):
+        cache.step("a kind of step", dict(arrays), {"causal": True})
+        cache.crop(40)
     with pytest.raises(KeyboardInterrupt):
-        cache.attend_untraced(q, *new, None, {"causal": True}, interrupt)
+        cache.step("a kind of step", arrays, {"causal": True}, interrupt)
     assert_attention(cache.attend(q, *new), q, k, v)

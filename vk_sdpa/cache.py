@@ -107,35 +107,41 @@ class KVCache:
     ) -> Any:
         """Appends k and v, if given, and attends over all entries. Options are `attention`'s."""
         options["causal"] = causal
-        return self.attend_untraced(q, k, v, out, options)
+        arrays, values = {"q": q, "new_k": k, "new_v": v}, options.values()
+        if out is not None:
+            arrays["out"] = out
+        # Options come with their types, since True, 1 and 1.0 are equal.
+        given = config_from_environment(), *options, *values, *map(type, values)
+        if type(out) is np.ndarray and not out.flags.writeable:
+            kind = None
+        elif type(q) is not np.ndarray and host.is_tensor(q):
+            kind = host.tensors().plan_key(given, arrays)
+        else:
+            kind = plan_key(given, arrays)
+        return self.step(kind, arrays, options)
 
-    def attend_untraced(
+    def step(
         self,
-        q: Any,
-        k: Any,
-        v: Any,
-        out: Any,
+        kind: Hashable,
+        arrays: dict[str, Any],
         options: dict[str, Any],
         meanwhile: Chore | None = None,
     ) -> Any:
-        """`attend`, for our own integrations where they have already left torch.compile's graph."""
-        device, arrays = self.device, {"q": q, "new_k": k, "new_v": v}
-        if out is not None:
-            arrays["out"] = out
-        from_torch = type(q) is not np.ndarray and host.is_tensor(q)
+        """`attend`, for our own integrations where they have already left torch.compile's graph.
+
+        Only the first call of a `kind` is checked, and every call whose kind is None.
+        """
+        device = self.device
         with device.lock:
-            store, length, values = self._store, self._length, options.values()
+            store, length = self._store, self._length
             held = store.layout if store else (self._allocator, self.batch, self._dtypes)
-            # Options come with their types, since True, 1 and 1.0 are equal.
-            given = config_from_environment(), *options, *values, *map(type, values)
-            settings = held, length.bit_length(), given  # a step for each size of bucket
-            key = (host.tensors().plan_key if from_torch else plan_key)(settings, arrays)
+            key = kind and (kind, held, length.bit_length())  # a step for each size of bucket
             try:
                 plan, new_tokens, lengths, layout = device.plans[key]
             except (KeyError, TypeError):  # or an option holds an array or a list
                 new_tokens, lengths = 0, ()
             length += new_tokens
-            if length not in lengths or (type(out) is np.ndarray and not out.flags.writeable):
+            if length not in lengths:
                 return self._new_step(key, arrays, options)
             store = store or layout.allocate(device)
             arrays |= store

@@ -49,14 +49,19 @@ def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:
     return needy
 
 
-def plan_key(settings: Hashable, arrays: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """As the device's, for tensors that torch can copy as they are. None if there are others."""
-    if (
+def are_traced() -> bool:
+    """If so, a tracer would take our copies for its own."""
+    return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-    ):
-        return None  # a tracer would take the copies for its own
+    )
+
+
+def plan_key(settings: Hashable, arrays: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    """As the device's, for tensors that torch can copy as they are. None if there are others."""
+    if are_traced():
+        return None
     out = arrays.get("out")
     if type(out) is torch.Tensor and out.is_inference() and not torch.is_inference_mode_enabled():
         return None

@@ -24,6 +24,7 @@ INSTALL_A_DRIVER = (
 VULKAN_1_1 = 1 << 22 | 1 << 12
 KINDS: tuple[Kind, ...] = ("other", "integrated", "discrete", "virtual", "software")
 GUESSED_CORES = {"discrete": 32, "software": 2}
+GRAPHICS_QUEUE, COMPUTE_QUEUE = 1, 2
 COMPUTE_STAGE, SHUFFLE_OPERATIONS, SUBGROUP_SCOPE = 0x20, 0x10, 3
 COMPONENT_F32, COMPONENT_DTYPES = 1, {0: F16, 1000141000: BF16}
 # lavapipe silently ends an invocation's loops after 65,535 iterations. Half is kept in reserve.
@@ -71,7 +72,15 @@ class Physical:
             )
         extensions = [feature.extension for feature in self.features] + [PORTABILITY]
         members = {feature.structure: list(feature.members) for feature in self.features}
-        manager.open(self.info.index, extensions, members, pipeline_cache)
+        family = queue_family(self.report["queueFlags"], self.info.vendor)
+        manager.open(self.info.index, family, extensions, members, pipeline_cache)
+
+
+def queue_family(flags: list[int], vendor: str) -> int:
+    """The first that computes. NVIDIA's family without graphics answers a short call sooner."""
+    avoided = GRAPHICS_QUEUE if vendor == "nvidia" else 0
+    able = [family for family, can in enumerate(flags) if can & COMPUTE_QUEUE]
+    return min(able, key=lambda family: flags[family] & avoided)
 
 
 def start() -> tuple[Manager, list[Physical]]:

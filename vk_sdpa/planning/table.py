@@ -4,6 +4,7 @@ from vk_sdpa.planning.records import over, row
 
 DEFAULT = "a default"
 H100 = "measured on an H100"
+H200 = "measured on an H200"
 FROM_H100 = "borrowed from an H100"
 SPLIT_BEATS_TILED = "borrowed from an H100, where split on matrix units is faster than tiled"
 EXECUTORCH = "borrowed from ExecuTorch, which timed both variants on this vendor's GPUs"
@@ -20,6 +21,7 @@ NVIDIA_F32_DECODE = {**NVIDIA, "f32": True, "few_rows": True}
 NVIDIA_F32_THIN = {**NVIDIA, "f32": True, "thin_q": True}
 TILE_16X64 = "tiled,workgroup=128,block_q=16,block_kv=64,block_d=32,team=32"
 TILE_32X32 = "tiled,workgroup=128,block_q=32,block_kv=32,block_d=64,team=16"
+TILE_32X32_SHALLOW = "tiled,workgroup=128,block_q=32,block_kv=32,block_d=32,team=16"
 TILE_32X128 = "tiled,workgroup=256,block_q=32,block_kv=128,block_d=32,team=32"
 TILE_64X32 = "tiled,workgroup=128,block_q=64,block_kv=32,block_d=32,team=8"
 TILE_64X64 = "tiled,workgroup=256,block_q=64,block_kv=64,block_d=32,team=16"
@@ -90,7 +92,7 @@ TABLE = (
         **NVIDIA_THIN, head_dim=(1, 192)),
     row("nvidia-thin-32-rows", "matrix,workgroup=64,block_kv=32,fill=2", H100,
         **NVIDIA_THIN, head_dim=(1, 128), rows=(1, 32)),
-    row("nvidia-thin-16-rows", "decode:matrix,workgroup=128,block_kv=64,fill=2", H100,
+    row("nvidia-thin-16-rows", "decode:matrix,workgroup=256,block_kv=128,fill=1", H200,
         **NVIDIA_THIN, head_dim=(1, 128), rows=(1, 16), scores=over(1 << 18)),
     row("nvidia-thin-64-long", "matrix,workgroup=128,block_kv=64,fill=2", H100,
         **NVIDIA_THIN, head_dim=(1, 64), scores=over(1 << 22)),
@@ -142,7 +144,7 @@ TABLE = (
         **NVIDIA_F32_DECODE, head_dim=(1, 64), keys=(1, 256), all_rows=(1, 12),
         scores=(1, 1 << 12)),
     row("nvidia-f32-decode-group", "decode:tile2,block_q=4,fill=2", H100,
-        **NVIDIA_F32_DECODE, head_dim=(1, 64), rows=over(4)),
+        **NVIDIA_F32_DECODE, head_dim=(1, 64), rows=over(4), scores=((1 << 16) + 1, 1 << 19)),
     row("nvidia-f32-decode-group-brief", "decode:tile2,block_q=2,fill=2", H100,
         **NVIDIA_F32_DECODE, head_dim=(1, 256), rows=over(4), scores=(1, 1 << 16)),
     row("nvidia-f32-decode-128", "decode:base,team=16,fill=2", H100,
@@ -155,8 +157,6 @@ TABLE = (
         **NVIDIA_F32_DECODE, head_dim=over(256)),
     row("nvidia-f32-decode-512-long", "decode:base,workgroup=256,block_q=2,fill=1", H100,
         **NVIDIA_F32_DECODE, head_dim=(257, 512), scores=over(1 << 17)),
-    row("nvidia-f32-decode-512-longest", "decode:base,workgroup=256,fill=1", H100,
-        **NVIDIA_F32_DECODE, head_dim=(257, 512), rows=(1, 4), scores=over(1 << 18)),
     row("nvidia-f32-latent", f"{TILE_16X64},fill=2", H100,
         **NVIDIA_F32_DECODE, head_dim=over(512), scores=over(1 << 17)),
     row("nvidia-f32-latent-many", f"{TILE_64X64},fill=1", H100,
@@ -177,20 +177,28 @@ TABLE = (
         **NVIDIA_F32_THIN, head_dim=(65, 128), scores=(1, 1 << 19)),
     row("nvidia-f32-thin-12-rows", "decode:base,team=16,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(1, 12), scores=over(1 << 18)),
-    row("nvidia-f32-thin-16-rows", "decode:base,block_q=4,team=16,fill=2", H100,
-        **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(1, 16)),
+    row("nvidia-f32-thin-under-a-tile", "decode:base,team=16,fill=2", H200,
+        **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(13, 22), scores=over(1 << 19)),
+    row("nvidia-f32-thin-over-a-tile", "decode:base,team=16,fill=4", H200,
+        **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(33, 44), scores=over(1 << 20)),
     row("nvidia-f32-thin-256", "decode:base,workgroup=256,fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=(129, 256)),
+    row("nvidia-f32-thin-256-many", f"{TILE_64X64},fill=1", H200,
+        **NVIDIA_F32_THIN, head_dim=(129, 256), rows=over(48), scores=over(1 << 19)),
     row("nvidia-f32-thin-256-brief", "decode:base,block_q=4,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=(129, 256), all_rows=(1, 384), scores=(1, 1 << 20)),
     row("nvidia-f32-thin-wide", "decode:base,workgroup=256,block_q=2,fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=over(256)),
+    row("nvidia-f32-thin-wide-few", "decode:base,workgroup=256,block_q=2,fill=2", H200,
+        **NVIDIA_F32_THIN, head_dim=(257, 512), rows=(1, 20), scores=over(1 << 19)),
     row("nvidia-f32-thin-wide-long", f"{TILE_32X128},fill=1", H100,
-        **NVIDIA_F32_THIN, head_dim=over(256), keys=over(2048)),
+        **NVIDIA_F32_THIN, head_dim=over(256), rows=over(20), keys=over(2048)),
     row("nvidia-f32-thin-wide-many", f"{TILE_64X64},fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=over(128), rows=over(32)),
     row("nvidia-f32-thin-latent-brief", "decode:non_gqa,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=over(512), scores=(1, 1 << 17)),
+    row("nvidia-f32-thin-split-many", "split,workgroup=256,block_q=128,block_d=16,fill=2", H200,
+        **NVIDIA_F32_THIN, head_dim=over(256), rows=over(512), scores=over(1 << 21)),
     row("nvidia-f32-thin-split", "split,workgroup=256,block_q=128,block_d=16,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=over(256), all_rows=over(768), scores=over(1 << 19)),
 
@@ -207,6 +215,12 @@ TABLE = (
         **NVIDIA, head_dim=(17, 256), scores=(1, 1 << 18)),
     row("nvidia-tiled-brief", f"{TILE_32X32},fill=4", H100,
         **NVIDIA, head_dim=(17, 128), scores=(1, 1 << 22)),
+    row("nvidia-tiled-brief-few", f"{TILE_32X32_SHALLOW},fill=4", H200,
+        **NVIDIA, head_dim=(17, 96), rows=(1, 512), scores=((1 << 17) + 1, 1 << 21)),
+    row("nvidia-tiled-brief-192", f"{TILE_32X32_SHALLOW},fill=2", H200,
+        **NVIDIA, head_dim=(129, 192), rows=(1, 256), scores=((1 << 17) + 1, 1 << 21)),
+    row("nvidia-tiled-brief-96", f"{TILE_64X32},fill=2", H200,
+        **NVIDIA, head_dim=(65, 96), rows=(513, 1024), scores=((1 << 19) + 1, 1 << 22)),
     row("nvidia-tiled-long", f"{TILE_128X64},fill=4", H100,
         **NVIDIA, head_dim=(17, 128), rows=over(1024), scores=over(1 << 24)),
     row("nvidia-tiled-wide-long", f"{TILE_64X128},fill=4", H100,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.entries import Keys, Values, new_result
+from vk_sdpa.transformers.entries import Keys, Values, current_setting, new_result
 from vk_sdpa.transformers.masks import Mask, Options, options_of
 from vk_sdpa.transformers.notices import warn_once
 
@@ -61,35 +59,31 @@ def vulkan_attention(
         options["sinks"] = s_aux if sinks is None else sinks
     if not isinstance(key, (Keys, Values)) and torch.compiler.is_compiling():
         return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
-    return _attend(query, key, value, options), None
+    return _attend(query, key, value, options, attention_mask), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options, mask: object
 ) -> torch.Tensor:
-    attend: Callable[[torch.Tensor, Options], torch.Tensor]
-    if (
-        type(key) is Keys
-        and type(value) is Values
-        and (key.entries is value.entries or key.entries == value.entries)
-    ):
-        attend, held = key.entries.attend, key.entries.needy
-    else:
-        held = [x.plain() if isinstance(x, Deferred) else x for x in (key, value)]
-        attend = partial(_attend_from_host, held[0], held[1])
-    if not torch.is_grad_enabled():
-        return attend(query, options)
-
-    # out= allows no gradients, so the inputs are tied to the result afterwards.
-    needy = tensors.needing_gradients((query, *options.values(), *held), None)
-    with torch.no_grad():
-        out = attend(query.detach(), options)
-    return tensors.result(tensors.to_numpy(out, "out"), needy)
+    entries = key.entries if type(key) is Keys else None
+    if type(value) is not Values or (value.entries is not entries and value.entries != entries):
+        entries = None
+        key, value = (x.plain() if isinstance(x, Deferred) else x for x in (key, value))
+    if torch.is_grad_enabled():
+        # out= allows no gradients, so the inputs are tied to the result afterwards.
+        held = (key, value) if entries is None else entries.needy
+        needy = tensors.needing_gradients((query, *options.values(), *held), None)
+        with torch.no_grad():
+            out = _attend(query.detach(), key, value, options, mask)
+        return tensors.result(tensors.to_numpy(out, "out"), needy)
+    if entries is None:
+        return _attend_from_host(query, key, value, options)
+    return entries.attend(query, options, mask.setting if type(mask) is Mask else current_setting())
 
 
 def _attend_from_host(
-    key: torch.Tensor, value: torch.Tensor, query: torch.Tensor, options: Options
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
 ) -> torch.Tensor:
     if options["causal"] is True and key.shape[2] > query.shape[2]:
         warn_once(

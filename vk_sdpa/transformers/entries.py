@@ -9,6 +9,7 @@ import torch
 
 from vk_sdpa import tensors
 from vk_sdpa.cache import KVCache
+from vk_sdpa.calls import config_from_environment
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.planning.view import Shape
 from vk_sdpa.transformers.deferred import Deferred
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
     from vk_sdpa.transformers.layer import VulkanLayer
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+Setting = tuple[str | None] | None
+
+
+def current_setting() -> Setting:
+    """What a step depends on besides its arguments. None where steps must not repeat."""
+    return None if tensors.are_traced() else (config_from_environment(),)
 
 
 class Entries:
@@ -39,7 +46,7 @@ class Entries:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
 
-    def attend(self, q: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    def attend(self, q: torch.Tensor, options: dict[str, Any], setting: Setting) -> torch.Tensor:
         layer, store = self._layer, self._store
         self._check_current()
         k, v = layer.take_pending() or (None, None)
@@ -49,10 +56,14 @@ class Entries:
             store, k, v = store.copy(self._surplus), None, None
         elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
             options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
-        out, heads_first = layer.spares.take(
-            new_result, q.shape, store.batch, store.value_dim, q.dtype
-        )
-        store.attend_untraced(q, k, v, heads_first, options, layer.spares.replace_taken)
+        shape, dtype, spares = q.shape, q.dtype, layer.spares
+        out, heads_first = spares.take(new_result, shape, store.batch, store.value_dim, dtype)
+        kind = None
+        if setting and type(q) is torch.Tensor and q.is_cpu:
+            new = k is None or v is None or (k.shape, k.dtype, v.shape, v.dtype)
+            kind = setting, shape, dtype, q.stride(), new, *options.items()
+        arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
+        store.step(kind, arrays, options, spares.replace_taken)
         if layer.is_sliding:
             layer.trim()
         return out

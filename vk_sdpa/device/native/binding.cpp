@@ -44,7 +44,8 @@ static Range range(const Span& span) {
   return {std::get<0>(span)->object, std::get<1>(span), std::get<2>(span)};
 }
 
-static void open_device(Context& self, uint32_t index, const std::vector<std::string>& extensions,
+static void open_device(Context& self, uint32_t index, uint32_t queue_family,
+                        const std::vector<std::string>& extensions,
                         const std::map<uint32_t, std::vector<bool>>& features, nb::bytes cache) {
   std::vector<FeatureStruct> chain(features.size());
   void* head = nullptr;
@@ -54,7 +55,7 @@ static void open_device(Context& self, uint32_t index, const std::vector<std::st
     std::copy_n(flags.begin(), std::min(flags.size(), std::size(link->flags)), link->flags);
     head = &*link++;
   }
-  self.manager.createDevice({}, index, extensions, head);
+  self.manager.createDevice({queue_family}, index, extensions, head);
   self.cache = self.device().createPipelineCacheUnique({{}, cache.size(), cache.c_str()});
   self.fence = self.device().createFenceUnique({});
   self.placeholder = self.manager.tensor(16, vk::MemoryPropertyFlagBits::eDeviceLocal);

@@ -73,7 +73,12 @@ inline nb::dict describe(vk::PhysicalDevice device) {
     memory_types.emplace_back(uint32_t(memory.memoryTypes[i].propertyFlags),
                               memory.memoryHeaps[memory.memoryTypes[i].heapIndex].size);
 
+  std::vector<uint32_t> queue_flags;
+  for (const auto& family : device.getQueueFamilyProperties())
+    queue_flags.push_back(uint32_t(family.queueFlags));
+
   nb::dict report;
+  report["queueFlags"] = queue_flags;
   report["extensions"] = extensions;
   report["memoryTypes"] = memory_types;
   report["deviceName"] = core.deviceName.data();
