@@ -7,7 +7,7 @@ import pytest
 import vk_sdpa
 from tests.helpers import Case, assert_attention, run_python
 from vk_sdpa import DeviceInfo
-from vk_sdpa.device.driver import select
+from vk_sdpa.device.driver import queue_family, select
 
 FOUND = [
     DeviceInfo(index=0, name="llvmpipe (LLVM 15.0.6, 256 bits)", kind="software"),
@@ -78,3 +78,16 @@ def test_without_a_loader_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "vk_sdpa.device._kompute", None)  # importing it then fails
     with pytest.raises(vk_sdpa.DeviceError, match="apt install libvulkan1"):
         vk_sdpa.devices()
+
+
+@pytest.mark.parametrize(
+    ("flags", "vendor", "family"),
+    [
+        ([0xF, 0xC, 0xE], "nvidia", 2),
+        ([0xF, 0xC], "nvidia", 0),
+        ([0xF, 0xE], "amd", 0),
+        ([0x1, 0x3], "arm", 1),
+    ],
+)
+def test_the_queue_computes_and_on_nvidia_avoids_graphics(flags, vendor, family):
+    assert queue_family(flags, vendor) == family

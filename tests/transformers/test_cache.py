@@ -200,9 +200,10 @@ def test_a_wrong_dtype_is_refused_when_the_cache_is_made():
         VulkanCache(tiny("llama").config, dtype="fp16")
 
 
-def test_an_update_from_another_torch_device_is_refused_at_once():
+@pytest.mark.parametrize("spoil", [lambda k: k.to("meta"), torch.Tensor.to_sparse])
+def test_an_update_that_is_not_dense_on_the_cpu_is_refused_at_once(spoil):
     cache, _ = filled("llama", 3)
-    k = torch.empty(2, 2, 1, 16, device="meta")
+    k = spoil(torch.ones(2, 2, 1, 16))
     with pytest.raises(vk_sdpa.ArgumentTypeError, match="on the CPU"):
         cache.update(k, k, 0)
     assert cache.get_seq_length() == 3
@@ -221,6 +222,48 @@ def test_results_are_never_reused_and_have_the_mode_of_their_own_step():
         expected.append(reference.attention(q.numpy(), held.keys.numpy(), held.values.numpy()))
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted, result.dtype)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"q": torch.randn(2, 4, 1, 16)},  # no longer broadcast
+        {"q": torch.randn(2, 6, 1, 16)},
+        {"q": torch.randn(2, 4, 1, 16).half()},
+        {"k": torch.randn(2, 2, 2, 16)},
+        {"scaling": 2.0},
+        {"softcap": 0.5},
+    ],
+    ids=["strides", "heads", "dtype", "tokens", "scaling", "softcap"],
+)
+@torch.no_grad()
+def test_a_step_that_differs_from_those_before_is_not_taken_for_them(change):
+    cache, _ = filled("llama", 9)
+
+    def attend(q, k, **options):
+        return vulkan_attention(torch.nn.Module(), q, *cache.update(k, -k, 0), **options)[0]
+
+    usual = {"q": torch.randn(1, 4, 1, 16).expand(2, -1, -1, -1), "k": torch.randn(2, 2, 1, 16)}
+    for _ in range(4):
+        attend(**usual)
+    given = usual | change
+    out = attend(**given).transpose(1, 2).numpy()
+
+    keys = cache.layers[0].store.keys.numpy()
+    assert keys.shape[2] == 13 + given["k"].shape[2]
+    options = {"scale": given.get("scaling"), "softcap": given.get("softcap")}
+    assert_close(out, reference.attention(given["q"].numpy(), keys, -keys, **options), out.dtype)
+
+
+def test_a_models_next_pass_notices_a_config_in_the_environment(device, monkeypatch):
+    model = tiny("llama")
+    cache = VulkanCache(model.config)
+    for length in 9, 1, 1, 1:
+        step(model, cache, length)
+    monkeypatch.setenv("VK_SDPA_CONFIG", "tiled")
+    before = device.stats["tiled"]
+    step(model, cache)
+    assert device.stats["tiled"] - before == model.config.num_hidden_layers
 
 
 def test_tokens_that_were_refused_cannot_be_attended_to_on_a_second_try():

@@ -60,6 +60,7 @@ class Entries:
         out, heads_first = spares.take(new_result, shape, store.batch, store.value_dim, dtype)
         kind = None
         if setting and type(q) is torch.Tensor and q.is_cpu:
+            # Shorter than KVCache's own, since k, v and the result are tensors that we made.
             new = k is None or v is None or (k.shape, k.dtype, v.shape, v.dtype)
             kind = setting, shape, dtype, q.stride(), new, *options.items()
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}

@@ -52,10 +52,12 @@ class VulkanLayer(CacheLayerMixin):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Pair:
-        if not (key_states.is_cpu and value_states.is_cpu):
+        is_dense = key_states.layout is value_states.layout is torch.strided
+        if not (is_dense and key_states.is_cpu and value_states.is_cpu):
             raise ArgumentTypeError(
-                f"k and v are on {key_states.device} and {value_states.device}, and must be dense "
-                'torch tensors on the CPU. Move the model with model.to("cpu").'
+                f"k is {key_states.layout} on {key_states.device} and v is {value_states.layout} "
+                f"on {value_states.device}, and both must be dense torch tensors on the CPU. Move "
+                'the model with model.to("cpu").'
             )
         if self.store is None:
             self.lazy_initialization(key_states, value_states)
