@@ -250,9 +250,9 @@ def test_a_result_of_large_tensors_stays_tied_to_a_mask_that_needs_gradients():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_a_jit_trace_never_holds_the_buffers_that_calls_share():
+def test_a_jit_trace_is_refused_and_spoils_no_later_call():
     q, k = random_tensors((1, 4, 1, 64), (1, 4, 5000, 64))
     expected = vk_sdpa.attention(q, k, k)
-    traced = torch.jit.trace(lambda x: vk_sdpa.attention(x, k, k) + 0, q, check_trace=False)
-    vk_sdpa.attention(-q, k, k)
-    assert torch.equal(traced(q), expected)
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match=r"Use torch\.export"):
+        torch.jit.trace(lambda x: vk_sdpa.attention(x, k, k) + 0, q)
+    assert torch.equal(vk_sdpa.attention(q, k, k), expected)

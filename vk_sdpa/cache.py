@@ -324,6 +324,7 @@ def _repeatable(request: Request, given: dict[str, Any], options: dict[str, Any]
             host.is_tensor(given["q"]) or all(x is request.arrays.get(n) for n, x in given.items())
         )
         and all(isinstance(value, PLAIN) for value in options.values())
+        and options.get("config", request.options.config) == request.options.config
         and not request.options.return_lse
         and not request.arrays.keys() & {"sinks", "slopes", "lengths"}
     )

@@ -18,6 +18,7 @@ from tests.transformers.models import (
 from vk_sdpa import reference
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
+from vk_sdpa.transformers.masks import vulkan_mask
 
 
 def step(model, cache, length=1):
@@ -249,10 +250,11 @@ def test_a_step_that_differs_from_those_before_is_not_taken_for_them(change):
     given = usual | change
     out = attend(**given).transpose(1, 2).numpy()
 
-    keys = cache.layers[0].store.keys.numpy()
+    held = cache.layers[0].store
+    keys, values = held.keys.numpy(), held.values.numpy()
     assert keys.shape[2] == 13 + given["k"].shape[2]
     options = {"scale": given.get("scaling"), "softcap": given.get("softcap")}
-    assert_close(out, reference.attention(given["q"].numpy(), keys, -keys, **options), out.dtype)
+    assert_close(out, reference.attention(given["q"].numpy(), keys, values, **options), out.dtype)
 
 
 def test_a_models_next_pass_notices_a_config_in_the_environment(device, monkeypatch):
@@ -264,6 +266,19 @@ def test_a_models_next_pass_notices_a_config_in_the_environment(device, monkeypa
     before = device.stats["tiled"]
     step(model, cache)
     assert device.stats["tiled"] - before == model.config.num_hidden_layers
+
+
+@torch.no_grad()
+def test_a_config_that_is_set_amid_a_pass_does_not_outlast_it(device, monkeypatch):
+    cache, _ = filled("llama", 40)
+    q, k = torch.randn(2, 14, 1, 16), torch.randn(2, 2, 1, 16)
+    for config in "tiled", "tiled", "":
+        seen = cache.get_seq_length()
+        mask = vulkan_mask(batch_size=2, q_length=1, kv_length=seen + 1, q_offset=seen)
+        with monkeypatch.context() as environment:
+            environment.setenv("VK_SDPA_CONFIG", config)
+            vulkan_attention(torch.nn.Module(), q, *cache.update(k, k, 0), mask)
+    assert device.last_plan.route == "decode"
 
 
 def test_tokens_that_were_refused_cannot_be_attended_to_on_a_second_try():

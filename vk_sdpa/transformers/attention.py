@@ -10,7 +10,7 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.entries import Keys, Values, current_setting, new_result
+from vk_sdpa.transformers.entries import Keys, Values, new_result
 from vk_sdpa.transformers.masks import Mask, Options, options_of
 from vk_sdpa.transformers.notices import warn_once
 
@@ -59,12 +59,12 @@ def vulkan_attention(
         options["sinks"] = s_aux if sinks is None else sinks
     if not isinstance(key, (Keys, Values)) and torch.compiler.is_compiling():
         return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
-    return _attend(query, key, value, options, attention_mask), None
+    return _attend(query, key, value, options), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options, mask: object
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
 ) -> torch.Tensor:
     entries = key.entries if type(key) is Keys else None
     if type(value) is not Values or (value.entries is not entries and value.entries != entries):
@@ -75,11 +75,11 @@ def _attend(
         held = (key, value) if entries is None else entries.needy
         needy = tensors.needing_gradients((query, *options.values(), *held), None)
         with torch.no_grad():
-            out = _attend(query.detach(), key, value, options, mask)
+            out = _attend(query.detach(), key, value, options)
         return tensors.result(tensors.to_numpy(out, "out"), needy)
     if entries is None:
         return _attend_from_host(query, key, value, options)
-    return entries.attend(query, options, mask.setting if type(mask) is Mask else current_setting())
+    return entries.attend(query, options)
 
 
 def _attend_from_host(

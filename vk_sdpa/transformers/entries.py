@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,12 +20,6 @@ if TYPE_CHECKING:
     from vk_sdpa.transformers.layer import VulkanLayer
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-Setting = tuple[str | None] | None
-
-
-def current_setting() -> Setting:
-    """What a step depends on besides its arguments. None where steps must not repeat."""
-    return None if tensors.are_traced() else (config_from_environment(),)
 
 
 class Entries:
@@ -46,7 +41,7 @@ class Entries:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
 
-    def attend(self, q: torch.Tensor, options: dict[str, Any], setting: Setting) -> torch.Tensor:
+    def attend(self, q: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         layer, store = self._layer, self._store
         self._check_current()
         k, v = layer.take_pending() or (None, None)
@@ -56,15 +51,10 @@ class Entries:
             store, k, v = store.copy(self._surplus), None, None
         elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
             options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
-        shape, dtype, spares = q.shape, q.dtype, layer.spares
-        out, heads_first = spares.take(new_result, shape, store.batch, store.value_dim, dtype)
-        kind = None
-        if setting and type(q) is torch.Tensor and q.is_cpu:
-            # Shorter than KVCache's own, since k, v and the result are tensors that we made.
-            new = k is None or v is None or (k.shape, k.dtype, v.shape, v.dtype)
-            kind = setting, shape, dtype, q.stride(), new, *options.items()
+        spares = layer.spares
+        out, heads_first = spares.take(new_result, q.shape, store.batch, store.value_dim, q.dtype)
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
-        store.step(kind, arrays, options, spares.replace_taken)
+        store.step(_kind_of_step(q, k, v, options), arrays, options, spares.replace_taken)
         if layer.is_sliding:
             layer.trim()
         return out
@@ -118,6 +108,16 @@ class Values(Deferred):
 
     def make(self) -> torch.Tensor:
         return self.entries.download(keys=False)
+
+
+def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: dict[str, Any]) -> Hashable:
+    """Quicker than KVCache's own, since k, v and the result are tensors that we made."""
+    is_plain = type(q) is torch.Tensor and q.is_cpu and q.layout is torch.strided
+    if not is_plain or tensors.are_traced():
+        return None
+    config = options["config"] if "config" in options else config_from_environment()
+    new, values = k is None or (k.shape, k.dtype, v.shape, v.dtype), options.values()
+    return config, q.shape, q.dtype, q.stride(), new, *options, *values, *map(type, values)
 
 
 def new_result(q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype) -> Pair:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
+from vk_sdpa.calls import config_from_environment
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.entries import Setting, current_setting
 
 Window = tuple[int, int]
 Options = dict[str, Any]  # `attention`'s: causal, and the mask and window where there are any
@@ -23,7 +23,6 @@ class Mask(Deferred):
     options: Options
     filled: int | None  # set where a static cache ends in empty slots
     is_simple: bool  # causality, a window and padding say it all
-    setting: Setting  # looked up once for all the layers of a pass
 
     def make(self) -> torch.Tensor:
         return masking_utils.eager_mask(**self.arguments).clone()
@@ -39,8 +38,9 @@ def vulkan_mask(**arguments: Any) -> torch.Tensor:
     shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
     mask = Mask.shaped(shape, arguments.get("dtype", torch.float32))
     simple = _simple_visibility(**arguments)
-    mask.arguments, mask.is_simple, mask.setting = arguments, simple is not None, current_setting()
+    mask.arguments, mask.is_simple = arguments, simple is not None
     mask.options, mask.filled = simple or (_options(masking_utils.sdpa_mask(**arguments)), None)
+    mask.options["config"] = config_from_environment()  # too slow to look up in every layer
     return mask
 
 

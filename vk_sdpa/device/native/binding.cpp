@@ -97,7 +97,8 @@ static void submit(Sequence& self) {
 static void await(Sequence& self, uint32_t poll_microseconds) {
   using Clock = std::chrono::steady_clock;
   auto deadline = Clock::now() + std::chrono::microseconds(poll_microseconds);
-  while (!self.object->isDone() && Clock::now() < deadline) {}
+  while (Clock::now() < deadline)
+    if (self.object->poll()) return;
   self.object->evalAwait();
 }
 
