@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,19 +24,11 @@ from vk_sdpa.planning.problem import (
 )
 from vk_sdpa.planning.view import F32, FLOATS, I8
 from vk_sdpa.quantized import Quantized
-from vk_sdpa.store import Allocator, Dtypes, Layout, Store, copy_entries
+from vk_sdpa.steps import Step, repeatable_plan
+from vk_sdpa.store import Allocator, Dtypes, Store, copy_entries
 from vk_sdpa.tracing import untraced
 
-PLAIN = (type(None), bool, int, float, str, tuple)  # options that a key can hold as they are
-
-
-class Step(NamedTuple):
-    """A call that passed every check. Those like it, on any cache, go straight to its plan."""
-
-    plan: Plan
-    new_tokens: int
-    lengths: range  # that it may bring a cache to
-    layout: Layout
+Result = TypeVar("Result")
 
 
 class KVCache:
@@ -70,6 +62,7 @@ class KVCache:
         self._dtypes = cache_dtypes(dtype)
         self._length = 0
         self._store = Store()
+        self.last_step: Step | None = None
 
     def __len__(self) -> int:
         return self._length
@@ -137,16 +130,35 @@ class KVCache:
             held = store.layout if store else (self._allocator, self.batch, self._dtypes)
             key = kind and (kind, held, length.bit_length())  # a step for each size of bucket
             try:
-                plan, new_tokens, lengths, layout = device.plans[key]
-            except (KeyError, TypeError):  # or an option holds an array or a list
-                new_tokens, lengths = 0, ()
-            length += new_tokens
-            if length not in lengths:
+                step: Step | None = device.plans.get(key)
+            except TypeError:  # an option holds an array or a list
+                step = None
+            self.last_step = step
+            if step is None or (length := length + step.new_tokens) not in step.lengths:
                 return self._new_step(key, arrays, options)
-            store = store or layout.allocate(device)
+            store = store or step.layout.allocate(device)
             arrays |= store
-            self._commit(store, length, device.run_attention(plan, arrays, length, meanwhile))
+            self._commit(store, length, device.run_attention(step.plan, arrays, length, meanwhile))
         return arrays["out"]
+
+    def with_head_start(self, q: Any, k: Any, v: Any, call: Callable[[], Result]) -> Result:
+        """Returns `call()`, which is likely to repeat the last `step` on these host tensors.
+
+        The device begins that at once, and the call's checks run meanwhile. A wrong guess is
+        dropped, and has written only past the cache's length.
+        """
+        with self.device.lock:
+            step, store, queue = self.last_step, self._store, self.device.queue
+            self.last_step = None  # if the call takes no step, it would be guessed wrong again
+            try:
+                if step and store and step.shapes == (q.shape, k.shape, v.shape):
+                    length = self._length + step.new_tokens
+                    if length in step.lengths and step.layout is store.layout:
+                        arrays = {"q": q, "new_k": k, "new_v": v, **store}
+                        queue.guess(step.plan.commands, arrays, length)
+                return call()
+            finally:
+                queue.drop_guess()
 
     @untraced
     def explain(
@@ -211,9 +223,10 @@ class KVCache:
         length = request.kv_len
         self._commit(store, length, request.run())
         kept_or_made_store = store and (store is old_store or not old_store)
-        if key and kept_or_made_store and (plan := _repeatable(request, arrays, options)):
+        if key and kept_or_made_store and (plan := repeatable_plan(request, arrays, options)):
             lengths = range(shortest_in_bucket(length), plan.problem.kv_len + 1)
-            self.device.plans[key] = Step(plan, length - old_length, lengths, store.layout)
+            shapes = tuple(getattr(x, "shape", None) for x in (q, k, v))
+            self.device.plans[key] = Step(plan, shapes, length - old_length, lengths, store.layout)
         return request.results()
 
     def _request(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Request, Store]:
@@ -312,23 +325,6 @@ def cache_dtypes(dtype: Any) -> Dtypes | None:
     pair = dtype if isinstance(dtype, tuple) and len(dtype) == 2 else (dtype, dtype)
     k, v = (host.dtype_named(each, "the cache's dtype", (*FLOATS, I8)) for each in pair)
     return k, v
-
-
-def _repeatable(request: Request, given: dict[str, Any], options: dict[str, Any]) -> Plan | None:
-    """A call's plan, if it ran whole, on its arguments as given, and returned one array."""
-    repeats = (
-        # On the device, these may share memory with the cache or with q.
-        not any(isinstance(given.get(name), DeviceArray) for name in ("new_k", "new_v", "out"))
-        # Tensors have a key only if all of them can be taken as they are.
-        and (
-            host.is_tensor(given["q"]) or all(x is request.arrays.get(n) for n, x in given.items())
-        )
-        and all(isinstance(value, PLAIN) for value in options.values())
-        and options.get("config", request.options.config) == request.options.config
-        and not request.options.return_lse
-        and not request.arrays.keys() & {"sinks", "slopes", "lengths"}
-    )
-    return request.whole_plan if repeats else None
 
 
 def _checked_floats(array: AnyArray, name: str) -> AnyArray:

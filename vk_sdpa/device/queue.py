@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
+from operator import is_
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,6 +57,7 @@ class Queue:
         self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_LAUNCHES)
         self._launches: Bounded[Hashable, Launch] = Bounded(MAX_LAUNCHES)
         self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_LAUNCHES)
+        self._guess: tuple[Launch, int, Mapping[str, Any]] | None = None  # while one runs
 
     def lease(self, size: int) -> Lease:
         return self.memory.lease(size)
@@ -72,17 +74,38 @@ class Queue:
             return True
         launch = self._launch(commands, arrays)
         workspace = launch.workspace
-        workspace.load(arrays, kv_len)
+        self._stats["bytes_uploaded"] += workspace.uploads.bytes
+        self._stats["bytes_downloaded"] += workspace.downloads.bytes
+        was_guessed = self._guess is not None and self._adopt_guess(launch, arrays, kv_len)
+        if not was_guessed:
+            workspace.load(arrays, kv_len)
         if launch.sequence:
-            self._submit(workspace, launch.sequence, meanwhile)
+            self._submit(workspace, launch.sequence, meanwhile, was_guessed)
         else:
             self._run_paced(commands, launch)
         if self.memory.needs_trim or self.memory.ended:
             self.memory.trim()
         workspace.downloads.read(arrays)
-        self._stats["bytes_uploaded"] += workspace.uploads.bytes
-        self._stats["bytes_downloaded"] += workspace.downloads.bytes
         return not workspace.status[REFUSED]
+
+    def guess(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> None:
+        """Begins what the next `run` will probably ask for, if it is recorded.
+
+        Call `drop_guess` before giving up the device's lock.
+        """
+        launch = self._launch(commands, arrays)
+        if launch.sequence:
+            launch.workspace.load(arrays, kv_len)
+            self._guess = launch, kv_len, arrays
+            try:
+                self._start(launch.workspace, launch.sequence)
+            except DeviceError:  # `run` submits again, and deals with a fault that lasts
+                self._guess = None
+
+    def drop_guess(self) -> None:
+        if self._guess and (sequence := self._guess[0].sequence):
+            self._guess = None
+            sequence.wait(self._poll)
 
     def timer(
         self,
@@ -134,6 +157,17 @@ class Queue:
             launch = self._launches[key] = Launch(self._workspaces[commands], resident)
         return launch
 
+    def _adopt_guess(self, launch: Launch, arrays: Mapping[str, Any], kv_len: int) -> bool:
+        """False if it was wrong, and has been dropped."""
+        assert self._guess
+        guessed_launch, guessed_len, guessed = self._guess
+        if (guessed_launch, guessed_len) == (launch, kv_len) and all(
+            map(is_, guessed.values(), map(arrays.get, guessed))
+        ):
+            return True
+        self.drop_guess()
+        return False
+
     def _run_paced(self, commands: Commands, launch: Launch) -> None:
         whole = whole_runs(commands)
         if self.pacer.seconds(whole) <= SUBMISSION_SECONDS:
@@ -165,13 +199,22 @@ class Queue:
         ceiling = self._plausible_speed if commands.may_skip_work else math.inf
         self.pacer.observe(runs, perf_counter() - start, ceiling)
 
-    def _submit(
-        self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
-    ) -> None:
+    def _start(self, workspace: Workspace, sequence: Sequence) -> None:
         workspace.status[workspace.mark] = 0
+        sequence.submit()
+        self._stats["submits"] += 1
+
+    def _submit(
+        self,
+        workspace: Workspace,
+        sequence: Sequence,
+        meanwhile: Chore | None = None,
+        was_guessed: bool = False,
+    ) -> None:
         try:
-            sequence.submit()
-            self._stats["submits"] += 1
+            self._guess = None
+            if not was_guessed:
+                self._start(workspace, sequence)
             if meanwhile:
                 meanwhile()
         finally:

@@ -58,7 +58,7 @@ class Staging:
         large = []
         for name, window in self._windows:
             source = arrays[name][window.distinct] if window.distinct else arrays[name]
-            if not isinstance(source, np.ndarray):
+            if type(source) is not np.ndarray:
                 window.tensor.copy_(source)
             elif self.is_small:
                 window.array[...] = source
@@ -70,7 +70,7 @@ class Staging:
     def read(self, arrays: Mapping[str, Any]) -> None:
         for name, window in self._windows:
             target = arrays[name]
-            if not isinstance(target, np.ndarray):
+            if type(target) is not np.ndarray:
                 target.copy_(window.tensor)
             elif self.is_small:
                 target[...] = window.array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.entries import Keys, Values, new_result
+from vk_sdpa.transformers.entries import Keys, Values, new_result, with_head_start
 from vk_sdpa.transformers.masks import Mask, Options, options_of
 from vk_sdpa.transformers.notices import warn_once
 
@@ -24,6 +25,14 @@ NEED_A_LOOK = frozenset((*LEFT_TO_A_KERNEL, "output_attentions"))
 
 
 def vulkan_attention(
+    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
+    call = partial(_attention, module, query, key, *args, **kwargs)
+    return (with_head_start(query, key, call) if type(key) is Keys else call()), None
+
+
+def _attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -38,8 +47,7 @@ def vulkan_attention(
     s_aux: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     **others: Any,
-) -> tuple[torch.Tensor, None]:
-    """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
+) -> Any:
     if dropout or not NEED_A_LOOK.isdisjoint(others):
         _check_supported(dropout, attention_mask, others)
     options: Options
@@ -58,8 +66,8 @@ def vulkan_attention(
     if sinks is not None or s_aux is not None:
         options["sinks"] = s_aux if sinks is None else sinks
     if not isinstance(key, (Keys, Values)) and torch.compiler.is_compiling():
-        return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
-    return _attend(query, key, value, options), None
+        return attention(query, key, value, **options).transpose(1, 2).contiguous()
+    return _attend(query, key, value, options)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import is_grad_enabled
 
 from vk_sdpa import tensors
 from vk_sdpa.cache import KVCache
@@ -20,12 +21,13 @@ if TYPE_CHECKING:
     from vk_sdpa.transformers.layer import VulkanLayer
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+CPU = torch.device("cpu")
 
 
 class Entries:
     """`length` tokens of a layer, after the first `surplus` of its store, until it next changes."""
 
-    __slots__ = ("_layer", "_length", "_revision", "_store", "_surplus", "needy")
+    __slots__ = ("_length", "_revision", "_store", "_surplus", "layer", "needy")
 
     def __init__(
         self,
@@ -35,14 +37,14 @@ class Entries:
         length: int,
         needy: list[torch.Tensor],
     ) -> None:
-        self._layer, self._revision, self._store = layer, layer.revision, store
+        self.layer, self._revision, self._store = layer, layer.revision, store
         self._surplus, self._length, self.needy = surplus, length, needy
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
 
     def attend(self, q: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        layer, store = self._layer, self._store
+        layer, store = self.layer, self._store
         self._check_current()
         k, v = layer.take_pending() or (None, None)
         if self._surplus and not self._window_hides_surplus(q.shape[2], options):
@@ -61,7 +63,7 @@ class Entries:
 
     def download(self, keys: bool) -> torch.Tensor:
         self._check_current()
-        downloads, which = self._layer.downloads, (keys, self._length)
+        downloads, which = self.layer.downloads, (keys, self._length)
         if which not in downloads:
             downloads[which] = self._fetch(keys)
         return downloads[which]
@@ -72,10 +74,10 @@ class Entries:
             'layer each time. Load the model with attn_implementation="vulkan". If it has that '
             "and still reads the cache itself, its default cache is faster."
         )
-        self._layer.flush()
+        self.layer.flush()
         held = (self._store.keys if keys else self._store.values).numpy()
         array = np.ascontiguousarray(held[:, :, held.shape[2] - self._length :])
-        return tensors.result(array, self.needy).to(self._layer.dtypes[0 if keys else 1])
+        return tensors.result(array, self.needy).to(self.layer.dtypes[0 if keys else 1])
 
     def _window_hides_surplus(self, queries: int, options: dict[str, Any]) -> bool:
         window = options.get("window")
@@ -84,10 +86,10 @@ class Entries:
         return bool(window[0] + queries <= self._length)
 
     def _identity(self) -> tuple[object, ...]:
-        return self._layer, self._revision, self._length
+        return self.layer, self._revision, self._length
 
     def _check_current(self) -> None:
-        layer = self._layer
+        layer = self.layer
         was_refused = not layer.pending and len(self._store) < self._surplus + self._length
         if was_refused or self._revision != layer.revision:
             raise ArgumentError(
@@ -110,10 +112,24 @@ class Values(Deferred):
         return self.entries.download(keys=False)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def with_head_start(q: torch.Tensor, keys: Keys, call: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """`call()`, which attends over `keys`. Amid a model its checks take as long as the device."""
+    layer = keys.entries.layer
+    store, new = layer.store, layer.pending
+    if store is not None and store.last_step and new and not is_grad_enabled() and _can_copy(q):
+        return store.with_head_start(q, *new, call)
+    return call()
+
+
+def _can_copy(q: torch.Tensor) -> bool:
+    is_plain = type(q) is torch.Tensor and q.is_cpu and q.layout is torch.strided
+    return is_plain and not tensors.are_traced()
+
+
 def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: dict[str, Any]) -> Hashable:
     """Quicker than KVCache's own, since k, v and the result are tensors that we made."""
-    is_plain = type(q) is torch.Tensor and q.is_cpu and q.layout is torch.strided
-    if not is_plain or tensors.are_traced():
+    if not _can_copy(q):
         return None
     config = options["config"] if "config" in options else config_from_environment()
     new, values = k is None or (k.shape, k.dtype, v.shape, v.dtype), options.values()
@@ -122,7 +138,7 @@ def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: dict[str, Any]) -> H
 
 def new_result(q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype) -> Pair:
     """In the layout that models want, and the view of it that `attention` fills."""
-    out = torch.empty(batch, q_shape[2], q_shape[1], value_dim, dtype=dtype, device="cpu")
+    out = torch.empty(batch, q_shape[2], q_shape[1], value_dim, dtype=dtype, device=CPU)
     return out, out.transpose(1, 2)
 
 

@@ -1,0 +1,91 @@
+"""A layer's step starts on a guess. A wrong or failed guess must leave no trace."""
+
+import pytest
+import torch
+
+import vk_sdpa
+from tests.helpers import assert_close
+from tests.injection import DEVICE_LOST, OUT_OF_DEVICE_MEMORY
+from tests.transformers.models import tiny
+from vk_sdpa import reference
+from vk_sdpa.transformers import VulkanCache
+from vk_sdpa.transformers.attention import vulkan_attention
+
+
+class Layer:
+    """It has taken enough steps to guess the next."""
+
+    def __init__(self, **settings):
+        self.cache = VulkanCache(tiny("llama").config, **settings)
+        self.stats = vk_sdpa.default_device().stats
+        self.k, self.v = torch.randn(2, 2, 2, 40, 16).half().float()
+        self.cache.update(self.k, self.v, 0)
+        for _ in range(4):
+            self.step()
+
+    def add(self, factor=1.0):
+        k, v = torch.randn(2, 2, 2, 1, 16).half().float()
+        self.k, self.v = torch.cat([self.k, k], 2), torch.cat([self.v, v], 2)
+        return self.cache.update(k, v * factor, 0)
+
+    @torch.no_grad()
+    def step(self, entries=None, **options):
+        """Checks the result, and returns the number of submissions."""
+        q, before = torch.randn(2, 4, 1, 16), self.stats["submits"]
+        out, _ = vulkan_attention(torch.nn.Module(), q, *entries or self.add(), **options)
+        arrays = (x.numpy() for x in (q, self.k, self.v))
+        expected = reference.attention(*arrays, scale=options.get("scaling"))
+        assert_close(out.transpose(1, 2).numpy(), expected, self.cache.layers[0].store.keys.dtype)
+        return self.stats["submits"] - before
+
+
+def test_a_right_guess_is_the_only_run_and_a_wrong_one_is_run_again():
+    layer = Layer()
+    assert [layer.step(), layer.step(scaling=3.0)] == [1, 2]
+
+
+def test_steps_are_right_across_buckets_and_new_stores():
+    layer = Layer()
+    submits = [layer.step() for _ in range(230)]
+    assert submits.count(1) > 220
+
+
+def test_a_call_that_is_refused_after_its_guess_began_can_be_made_again():
+    layer = Layer()
+    entries, before = layer.add(), layer.stats["submits"]
+    with pytest.raises(vk_sdpa.ArgumentError, match="dropout"):
+        layer.step(entries, dropout=0.5)
+    assert layer.stats["submits"] == before + 1
+    assert layer.step(entries) == 1
+
+
+def test_a_guessed_step_is_still_refused_what_the_cache_cannot_hold():
+    layer = Layer(dtype="float16")
+    with pytest.raises(vk_sdpa.ArgumentError, match="Nothing was appended"):
+        layer.step(layer.add(1e9))
+    assert layer.cache.get_seq_length() == 44
+
+
+@pytest.mark.parametrize("call", ["submit", "wait"])
+def test_a_guess_that_runs_out_of_memory_is_run_again(driver, call):
+    layer = Layer()
+    before = driver.calls["submit"]
+    driver.inject(call, OUT_OF_DEVICE_MEMORY)
+    layer.step()
+    assert driver.calls["submit"] == before + 2
+
+
+def test_a_guess_that_the_driver_drops_is_noticed(driver):
+    layer = Layer()
+    driver.inject("submit", lambda: None)
+    with pytest.raises(vk_sdpa.DeviceError, match="dropped the work"):
+        layer.step()
+
+
+@pytest.mark.parametrize("call", ["submit", "wait"])
+def test_a_device_that_is_lost_under_a_guess_says_so(driver, call):
+    layer = Layer()
+    driver.inject(call, DEVICE_LOST, times=2)
+    for _ in range(2):
+        with pytest.raises(vk_sdpa.DeviceLost, match="Make those again"):
+            layer.step()

@@ -1,0 +1,45 @@
+"""Which of a cache's calls may be repeated without their checks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from vk_sdpa import host
+from vk_sdpa.calls import Request
+from vk_sdpa.device.array import DeviceArray
+from vk_sdpa.planning.plan import Plan
+from vk_sdpa.planning.view import Shape
+from vk_sdpa.store import Layout
+
+PLAIN = (type(None), bool, int, float, str, tuple)  # options that a key can hold as they are
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A call that passed every check. Those like it, on any cache, go straight to its plan."""
+
+    plan: Plan
+    shapes: tuple[Shape | None, ...]  # of q and the new k and v
+    new_tokens: int
+    lengths: range  # that it may bring a cache to
+    layout: Layout
+
+
+def repeatable_plan(
+    request: Request, given: dict[str, Any], options: dict[str, Any]
+) -> Plan | None:
+    """A call's plan, if it ran whole, on its arguments as given, and returned one array."""
+    repeats = (
+        # On the device, these may share memory with the cache or with q.
+        not any(isinstance(given.get(name), DeviceArray) for name in ("new_k", "new_v", "out"))
+        # Tensors have a key only if all of them can be taken as they are.
+        and (
+            host.is_tensor(given["q"]) or all(x is request.arrays.get(n) for n, x in given.items())
+        )
+        and all(isinstance(value, PLAIN) for value in options.values())
+        and options.get("config", request.options.config) == request.options.config
+        and not request.options.return_lse
+        and not request.arrays.keys() & {"sinks", "slopes", "lengths"}
+    )
+    return request.whole_plan if repeats else None
