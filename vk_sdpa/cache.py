@@ -148,17 +148,14 @@ class KVCache:
         dropped, and has written only past the cache's length.
         """
         with self.device.lock:
-            step, store, queue = self.last_step, self._store, self.device.queue
+            step, store = self.last_step, self._store
             self.last_step = None  # if the call takes no step, it would be guessed wrong again
-            try:
-                if step and store and step.shapes == (q.shape, k.shape, v.shape):
-                    length = self._length + step.new_tokens
-                    if length in step.lengths and step.layout is store.layout:
-                        arrays = {"q": q, "new_k": k, "new_v": v, **store}
-                        queue.guess(step.plan.commands, arrays, length)
-                return call()
-            finally:
-                queue.drop_guess()
+            if step and store and step.shapes == (q.shape, k.shape, v.shape):
+                length = self._length + step.new_tokens
+                if length in step.lengths and step.layout is store.layout:
+                    arrays = {"q": q, "new_k": k, "new_v": v, **store}
+                    return self.device.with_guess(step.plan.commands, arrays, length, call)
+            return call()
 
     @untraced
     def explain(

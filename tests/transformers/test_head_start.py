@@ -82,10 +82,17 @@ def test_a_guess_that_the_driver_drops_is_noticed(driver):
         layer.step()
 
 
-@pytest.mark.parametrize("call", ["submit", "wait"])
-def test_a_device_that_is_lost_under_a_guess_says_so(driver, call):
+def test_a_guess_that_cannot_allocate_tries_again(driver):
     layer = Layer()
-    driver.inject(call, DEVICE_LOST, times=2)
-    for _ in range(2):
+    vk_sdpa.default_device().queue.memory.release_spares()
+    driver.inject("tensor", OUT_OF_DEVICE_MEMORY)
+    assert layer.step() == 1
+
+
+@pytest.mark.parametrize(("call", "dropout"), [("submit", 0), ("wait", 0), ("wait", 0.5)])
+def test_a_device_that_is_lost_under_a_guess_says_so(driver, call, dropout):
+    layer = Layer()
+    driver.inject(call, DEVICE_LOST)
+    for given in dropout, 0:
         with pytest.raises(vk_sdpa.DeviceLost, match="Make those again"):
-            layer.step()
+            layer.step(dropout=given)

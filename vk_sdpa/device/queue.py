@@ -57,7 +57,7 @@ class Queue:
         self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_LAUNCHES)
         self._launches: Bounded[Hashable, Launch] = Bounded(MAX_LAUNCHES)
         self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_LAUNCHES)
-        self._guess: tuple[Launch, int, Mapping[str, Any]] | None = None  # while one runs
+        self.running_guess: tuple[Launch, int, Mapping[str, Any]] | None = None
 
     def lease(self, size: int) -> Lease:
         return self.memory.lease(size)
@@ -76,7 +76,7 @@ class Queue:
         workspace = launch.workspace
         self._stats["bytes_uploaded"] += workspace.uploads.bytes
         self._stats["bytes_downloaded"] += workspace.downloads.bytes
-        was_guessed = self._guess is not None and self._adopt_guess(launch, arrays, kv_len)
+        was_guessed = self.running_guess is not None and self._adopt_guess(launch, arrays, kv_len)
         if not was_guessed:
             workspace.load(arrays, kv_len)
         if launch.sequence:
@@ -89,22 +89,20 @@ class Queue:
         return not workspace.status[REFUSED]
 
     def guess(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> None:
-        """Begins what the next `run` will probably ask for, if it is recorded.
-
-        Call `drop_guess` before giving up the device's lock.
-        """
+        """Begins what the next `run` will probably ask for, if it is recorded."""
         launch = self._launch(commands, arrays)
         if launch.sequence:
             launch.workspace.load(arrays, kv_len)
-            self._guess = launch, kv_len, arrays
+            self.running_guess = launch, kv_len, arrays
             try:
                 self._start(launch.workspace, launch.sequence)
-            except DeviceError:  # `run` submits again, and deals with a fault that lasts
-                self._guess = None
+            except DeviceError:
+                self.running_guess = None
+                raise
 
     def drop_guess(self) -> None:
-        if self._guess and (sequence := self._guess[0].sequence):
-            self._guess = None
+        if self.running_guess and (sequence := self.running_guess[0].sequence):
+            self.running_guess = None
             sequence.wait(self._poll)
 
     def timer(
@@ -159,8 +157,8 @@ class Queue:
 
     def _adopt_guess(self, launch: Launch, arrays: Mapping[str, Any], kv_len: int) -> bool:
         """False if it was wrong, and has been dropped."""
-        assert self._guess
-        guessed_launch, guessed_len, guessed = self._guess
+        assert self.running_guess
+        guessed_launch, guessed_len, guessed = self.running_guess
         if (guessed_launch, guessed_len) == (launch, kv_len) and all(
             map(is_, guessed.values(), map(arrays.get, guessed))
         ):
@@ -212,7 +210,7 @@ class Queue:
         was_guessed: bool = False,
     ) -> None:
         try:
-            self._guess = None
+            self.running_guess = None
             if not was_guessed:
                 self._start(workspace, sequence)
             if meanwhile:
