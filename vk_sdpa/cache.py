@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vk_sdpa import host, pieces
-from vk_sdpa.calls import DeviceLike, Request, config_from_environment, find_device
+from vk_sdpa.calls import DeviceLike, Request, config_from_environment, filed_under, find_device
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import AnyArray, plan_key
 from vk_sdpa.device.queue import Chore
@@ -129,10 +129,7 @@ class KVCache:
             store, length = self._store, self._length
             held = store.layout if store else (self._allocator, self.batch, self._dtypes)
             key = kind and (kind, held, length.bit_length())  # a step for each size of bucket
-            try:
-                step: Step | None = device.plans.get(key)
-            except TypeError:  # an option holds an array or a list
-                step = None
+            step: Step | None = filed_under(device, key)
             self.last_step = step
             if step is None or (length := length + step.new_tokens) not in step.lengths:
                 return self._new_step(key, arrays, options)

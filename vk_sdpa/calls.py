@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -175,10 +176,7 @@ def _run(device: Device, arrays: Arrays, options: Options, kv_len: int) -> bool:
 def _plan(device: Device, arrays: Arrays, options: Options) -> Plan:
     """A plan whose kernel has given a known answer on this device."""
     key = plan_key(options, arrays)
-    try:
-        plan: Plan | None = device.plans.get(key)
-    except TypeError:  # an option holds an array or a list, which _explain refuses
-        plan = None
+    plan: Plan | None = filed_under(device, key)
     if plan is None:
         plan = _explain(device, arrays, options)
         while not verify.passes(device, plan, _trial):
@@ -213,6 +211,14 @@ def plan_call(device: Device | DeviceInfo, call: Call, config: str | None) -> Pl
         lambda tiling: verify.verdict(device, problem, tiling) is False,
     )
     return plan_attention(call, device.info, choice)
+
+
+def filed_under(device: Device, key: Hashable) -> Any:
+    """The plan or the cache step, or None."""
+    try:
+        return device.plans.get(key)
+    except TypeError:  # an option holds an array or a list
+        return None
 
 
 def config_from_environment() -> str | None:

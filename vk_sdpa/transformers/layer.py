@@ -6,7 +6,6 @@ import copy
 from typing import Any, NoReturn
 
 import torch
-from torch import is_grad_enabled
 from transformers.cache_utils import CacheLayerMixin
 
 from vk_sdpa import tensors
@@ -65,9 +64,7 @@ class VulkanLayer(CacheLayerMixin):
         self._before_change()
         if self.is_sliding:
             self.trim()
-        needy = []
-        if is_grad_enabled():
-            needy = tensors.needing_gradients((key_states, value_states), None)
+        if needy := tensors.needing_gradients((key_states, value_states), None):
             key_states, value_states = key_states.detach(), value_states.detach()
         self.pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
         return self._tensors(key_states.shape[2], needy)
