@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +27,6 @@ from vk_sdpa.quantized import Quantized
 from vk_sdpa.steps import Step, repeatable_plan
 from vk_sdpa.store import Allocator, Dtypes, Store, copy_entries
 from vk_sdpa.tracing import untraced
-
-Result = TypeVar("Result")
 
 
 class KVCache:
@@ -62,7 +60,7 @@ class KVCache:
         self._dtypes = cache_dtypes(dtype)
         self._length = 0
         self._store = Store()
-        self.last_step: Step | None = None
+        self._last_step: Step | None = None
 
     def __len__(self) -> int:
         return self._length
@@ -126,11 +124,8 @@ class KVCache:
         """
         device = self.device
         with device.lock:
-            store, length = self._store, self._length
-            held = store.layout if store else (self._allocator, self.batch, self._dtypes)
-            key = kind and (kind, held, length.bit_length())  # a step for each size of bucket
-            step: Step | None = filed_under(device, key)
-            self.last_step = step
+            store, length, key = self._store, self._length, self._key(kind)
+            step = self._last_step = filed_under(device, key)
             if step is None or (length := length + step.new_tokens) not in step.lengths:
                 return self._new_step(key, arrays, options)
             store = store or step.layout.allocate(device)
@@ -138,21 +133,31 @@ class KVCache:
             self._commit(store, length, device.run_attention(step.plan, arrays, length, meanwhile))
         return arrays["out"]
 
-    def with_head_start(self, q: Any, k: Any, v: Any, call: Callable[[], Result]) -> Result:
-        """Returns `call()`, which is likely to repeat the last `step` on these host tensors.
+    def repeat_step(self, arrays: dict[str, Any], find_kind: Callable[[], Hashable]) -> bool:
+        """Guesses that a step on these host tensors is like the last, and starts it at once.
 
-        The device begins that at once, and the call's checks run meanwhile. A wrong guess is
-        dropped, and has written only past the cache's length.
+        `find_kind` runs while the device does, and may still add "out" to `arrays`. False if the
+        guess was wrong or refused: it has then written only past the cache's length.
         """
+        shapes = arrays["q"].shape, arrays["new_k"].shape, arrays["new_v"].shape
+
+        def look_up() -> None:
+            self._last_step = filed_under(self.device, self._key(find_kind()))
+
         with self.device.lock:
-            step, store = self.last_step, self._store
-            self.last_step = None  # if the call takes no step, it would be guessed wrong again
-            if step and store and step.shapes == (q.shape, k.shape, v.shape):
-                length = self._length + step.new_tokens
-                if length in step.lengths and step.layout is store.layout:
-                    arrays = {"q": q, "new_k": k, "new_v": v, **store}
-                    return self.device.with_guess(step.plan.commands, arrays, length, call)
-            return call()
+            step, store = self._last_step, self._store
+            if not (step and store and step.shapes == shapes and step.layout is store.layout):
+                return False
+            length, self._last_step = self._length + step.new_tokens, None
+            if length not in step.lengths:
+                return False
+            arrays |= store
+            accepted = self.device.run(step.plan.commands, arrays, length, look_up)
+            if not accepted or self._last_step is not step:
+                return False
+            self.device.count_call(step.plan)
+            self._length = length
+        return True
 
     @untraced
     def explain(
@@ -208,6 +213,11 @@ class KVCache:
             if self._store and indices != list(range(self.batch)):
                 self._store = self._rebuilt(batch, self._length, rows=indices)
             self.batch = batch
+
+    def _key(self, kind: Hashable) -> Hashable:
+        """What the next step is filed under. There is one for each size of bucket."""
+        held = self._store.layout if self._store else (self._allocator, self.batch, self._dtypes)
+        return kind and (kind, held, self._length.bit_length())
 
     def _new_step(self, key: Hashable, arrays: dict[str, Any], options: dict[str, Any]) -> Any:
         """Checks and runs a step, and files it under `key` if the next may be like it."""

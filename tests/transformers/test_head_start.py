@@ -6,7 +6,7 @@ import torch
 import vk_sdpa
 from tests.helpers import assert_close
 from tests.injection import DEVICE_LOST, OUT_OF_DEVICE_MEMORY
-from tests.transformers.models import tiny
+from tests.transformers.models import calls, tiny
 from vk_sdpa import reference
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
@@ -41,7 +41,9 @@ class Layer:
 
 def test_a_right_guess_is_the_only_run_and_a_wrong_one_is_run_again():
     layer = Layer()
+    before = calls(layer.stats)
     assert [layer.step(), layer.step(scaling=3.0)] == [1, 2]
+    assert calls(layer.stats) == before + 2
 
 
 def test_steps_are_right_across_buckets_and_new_stores():
@@ -75,11 +77,13 @@ def test_a_guess_that_runs_out_of_memory_is_run_again(driver, call):
     assert driver.calls["submit"] == before + 2
 
 
-def test_a_guess_that_the_driver_drops_is_noticed(driver):
+def test_a_guess_that_the_driver_drops_is_noticed_and_can_be_made_again(driver):
     layer = Layer()
+    entries = layer.add()
     driver.inject("submit", lambda: None)
     with pytest.raises(vk_sdpa.DeviceError, match="dropped the work"):
-        layer.step()
+        layer.step(entries)
+    assert layer.step(entries) == 1
 
 
 def test_a_guess_that_cannot_allocate_tries_again(driver):

@@ -162,9 +162,12 @@ class Device:
         self, plan: Plan, arrays: dict[str, AnyArray], kv_len: int, meanwhile: Chore | None = None
     ) -> bool:
         accepted = self.run(plan.commands, arrays, kv_len, meanwhile)
+        self.count_call(plan)
+        return accepted
+
+    def count_call(self, plan: Plan) -> None:
         self.last_plan = plan
         self.stats[plan.route] += 1
-        return accepted
 
     def run(
         self,
@@ -183,21 +186,6 @@ class Device:
             else:
                 arrays[name] = self.allocate(view)
         return self._guarded(Queue.run, commands, arrays, kv_len, meanwhile)
-
-    def with_guess(
-        self,
-        commands: Commands,
-        arrays: Mapping[str, Any],
-        kv_len: int,
-        call: Callable[[], Result],
-    ) -> Result:
-        """Begins the run that `call` is likely to make, and calls it. The caller holds the lock."""
-        try:
-            self._guarded(Queue.guess, commands, arrays, kv_len)
-            return call()
-        finally:
-            if self._queue and self._queue.running_guess:
-                self._guarded(Queue.drop_guess)
 
     def _guarded(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Calls `work(queue, *arguments)`, and deals with a shortage of memory or a lost device."""

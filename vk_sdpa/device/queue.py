@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from operator import is_
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,7 +32,8 @@ CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 # And the most that one core is believed to reach, on work that may be partly skipped.
 CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
 
-# Optional work for the host while it waits. It must not use the device, whose buffers are busy.
+# Work for the host while it waits, done before the results are read, and again if a run is retried.
+# It must not use the device, whose buffers are busy.
 Chore = Callable[[], None]
 
 
@@ -57,7 +57,6 @@ class Queue:
         self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_LAUNCHES)
         self._launches: Bounded[Hashable, Launch] = Bounded(MAX_LAUNCHES)
         self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_LAUNCHES)
-        self.running_guess: tuple[Launch, int, Mapping[str, Any]] | None = None
 
     def lease(self, size: int) -> Lease:
         return self.memory.lease(size)
@@ -76,34 +75,17 @@ class Queue:
         workspace = launch.workspace
         self._stats["bytes_uploaded"] += workspace.uploads.bytes
         self._stats["bytes_downloaded"] += workspace.downloads.bytes
-        was_guessed = self.running_guess is not None and self._adopt_guess(launch, arrays, kv_len)
-        if not was_guessed:
-            workspace.load(arrays, kv_len)
+        workspace.load(arrays, kv_len)
         if launch.sequence:
-            self._submit(workspace, launch.sequence, meanwhile, was_guessed)
+            self._submit(workspace, launch.sequence, meanwhile)
         else:
             self._run_paced(commands, launch)
+            if meanwhile:  # not sooner, or the pacer would count its time as the device's
+                meanwhile()
         if self.memory.needs_trim or self.memory.ended:
             self.memory.trim()
         workspace.downloads.read(arrays)
         return not workspace.status[REFUSED]
-
-    def guess(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> None:
-        """Begins what the next `run` will probably ask for, if it is recorded."""
-        launch = self._launch(commands, arrays)
-        if launch.sequence:
-            launch.workspace.load(arrays, kv_len)
-            self.running_guess = launch, kv_len, arrays
-            try:
-                self._start(launch.workspace, launch.sequence)
-            except DeviceError:
-                self.running_guess = None
-                raise
-
-    def drop_guess(self) -> None:
-        if self.running_guess and (sequence := self.running_guess[0].sequence):
-            self.running_guess = None
-            sequence.wait(self._poll)
 
     def timer(
         self,
@@ -155,17 +137,6 @@ class Queue:
             launch = self._launches[key] = Launch(self._workspaces[commands], resident)
         return launch
 
-    def _adopt_guess(self, launch: Launch, arrays: Mapping[str, Any], kv_len: int) -> bool:
-        """False if it was wrong, and has been dropped."""
-        assert self.running_guess
-        guessed_launch, guessed_len, guessed = self.running_guess
-        if (guessed_launch, guessed_len) == (launch, kv_len) and all(
-            map(is_, guessed.values(), map(arrays.get, guessed))
-        ):
-            return True
-        self.drop_guess()
-        return False
-
     def _run_paced(self, commands: Commands, launch: Launch) -> None:
         whole = whole_runs(commands)
         if self.pacer.seconds(whole) <= SUBMISSION_SECONDS:
@@ -197,22 +168,13 @@ class Queue:
         ceiling = self._plausible_speed if commands.may_skip_work else math.inf
         self.pacer.observe(runs, perf_counter() - start, ceiling)
 
-    def _start(self, workspace: Workspace, sequence: Sequence) -> None:
-        workspace.status[workspace.mark] = 0
-        sequence.submit()
-        self._stats["submits"] += 1
-
     def _submit(
-        self,
-        workspace: Workspace,
-        sequence: Sequence,
-        meanwhile: Chore | None = None,
-        was_guessed: bool = False,
+        self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
     ) -> None:
+        workspace.status[workspace.mark] = 0
         try:
-            self.running_guess = None
-            if not was_guessed:
-                self._start(workspace, sequence)
+            sequence.submit()
+            self._stats["submits"] += 1
             if meanwhile:
                 meanwhile()
         finally:

@@ -11,7 +11,7 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.entries import Keys, Values, new_result, with_head_start
+from vk_sdpa.transformers.entries import Entries, Keys, Pair, Translate, Values, new_result
 from vk_sdpa.transformers.masks import Mask, Options, options_of
 from vk_sdpa.transformers.notices import warn_once
 
@@ -25,18 +25,25 @@ NEED_A_LOOK = frozenset((*LEFT_TO_A_KERNEL, "output_attentions"))
 
 
 def vulkan_attention(
-    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any
-) -> tuple[torch.Tensor, None]:
-    """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
-    call = partial(_attention, module, query, key, *args, **kwargs)
-    return (with_head_start(query, key, call) if type(key) is Keys else call()), None
-
-
-def _attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
+    translate = partial(_translate, module, query, *args, **kwargs)
+    if isinstance(key, (Keys, Values)) or not torch.compiler.is_compiling():
+        return _outside_the_graph(query, key, value, translate), None
+    options = translate()
+    key, value = _first_keys(key, value, options.pop("filled", None))
+    return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
+
+
+def _translate(
+    module: torch.nn.Module,
+    query: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -47,7 +54,8 @@ def _attention(
     s_aux: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
     **others: Any,
-) -> Any:
+) -> Options:
+    """`attention`'s options, and "filled" if only that many of the keys count."""
     if dropout or not NEED_A_LOOK.isdisjoint(others):
         _check_supported(dropout, attention_mask, others)
     options: Options
@@ -58,25 +66,44 @@ def _attention(
         options = options_of(attention_mask, query.shape[2], causal, sliding_window)
         options["scale"], filled = scaling, None
     if filled is not None:
-        key, value = key[:, :, :filled], value[:, :, :filled]
+        options["filled"] = filled
     if position_bias is not None:
         options["mask"] = _with_bias(options.get("mask"), position_bias[..., :filled])
     if softcap is not None:
         options["softcap"] = softcap
     if sinks is not None or s_aux is not None:
         options["sinks"] = s_aux if sinks is None else sinks
-    if not isinstance(key, (Keys, Values)) and torch.compiler.is_compiling():
-        return attention(query, key, value, **options).transpose(1, 2).contiguous()
-    return _attend(query, key, value, options)
+    return options
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_the_graph(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, translate: Translate
+) -> torch.Tensor:
+    entries = None if torch.is_grad_enabled() else _entries_of(key, value)
+    if entries and (out := entries.attend_as_before(query, translate)) is not None:
+        return out
+    options = translate()
+    key, value = _first_keys(key, value, options.pop("filled", None))
+    return _attend(query, key, value, options)
+
+
+def _first_keys(key: torch.Tensor, value: torch.Tensor, count: int | None) -> Pair:
+    return (key, value) if count is None else (key[:, :, :count], value[:, :, :count])
+
+
+def _entries_of(key: torch.Tensor, value: torch.Tensor) -> Entries | None:
+    """None unless they are the keys and the values of the same tokens on the device."""
+    if type(key) is not Keys or type(value) is not Values:
+        return None
+    return key.entries if key.entries is value.entries or key.entries == value.entries else None
+
+
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: Options
 ) -> torch.Tensor:
-    entries = key.entries if type(key) is Keys else None
-    if type(value) is not Values or (value.entries is not entries and value.entries != entries):
-        entries = None
+    entries = _entries_of(key, value)
+    if entries is None:
         key, value = (x.plain() if isinstance(x, Deferred) else x for x in (key, value))
     if torch.is_grad_enabled():
         # out= allows no gradients, so the inputs are tied to the result afterwards.

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import is_grad_enabled
 
 from vk_sdpa import tensors
 from vk_sdpa.cache import KVCache
@@ -15,12 +14,14 @@ from vk_sdpa.calls import config_from_environment
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.planning.view import Shape
 from vk_sdpa.transformers.deferred import Deferred
+from vk_sdpa.transformers.masks import Options
 from vk_sdpa.transformers.notices import warn_once
 
 if TYPE_CHECKING:
     from vk_sdpa.transformers.layer import VulkanLayer
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+Translate = Callable[[], Options]  # checks a model's arguments, and turns them into ours
 CPU = torch.device("cpu")
 
 
@@ -43,22 +44,44 @@ class Entries:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
 
-    def attend(self, q: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    def attend(self, q: torch.Tensor, options: Options) -> torch.Tensor:
         layer, store = self.layer, self._store
         self._check_current()
         k, v = layer.take_pending() or (None, None)
-        if self._surplus and not self._window_hides_surplus(q.shape[2], options):
+        if self._shows_surplus(q, options):
             if k is not None:
                 store.append(k, v)
             store, k, v = store.copy(self._surplus), None, None
         elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
             options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
-        spares = layer.spares
-        out, heads_first = spares.take(new_result, q.shape, store.batch, store.value_dim, q.dtype)
+        out, heads_first = self._result(q)
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
-        store.step(_kind_of_step(q, k, v, options), arrays, options, spares.replace_taken)
-        if layer.is_sliding:
-            layer.trim()
+        kind = _kind_of_step(q, k, v, options) if _can_copy(q) else None
+        store.step(kind, arrays, options, layer.spares.replace_taken)
+        layer.trim()
+        return out
+
+    def attend_as_before(self, q: torch.Tensor, translate: Translate) -> torch.Tensor | None:
+        """Amid a model, a call's checks take as long as the device. So this repeats the layer's
+        last step while they run, and returns None if `attend` would have taken another.
+        """
+        layer, out = self.layer, None
+        if not (layer.pending and self._revision == layer.revision and _can_copy(q)):
+            return None
+        k, v = layer.pending
+        arrays = {"q": q, "new_k": k, "new_v": v}
+
+        def find_kind() -> Hashable:
+            nonlocal out
+            options = translate()
+            out, arrays["out"] = self._result(q)
+            layer.spares.replace_taken()
+            return None if self._shows_surplus(q, options) else _kind_of_step(q, k, v, options)
+
+        if not self._store.repeat_step(arrays, find_kind):
+            return None
+        layer.pending = None
+        layer.trim()
         return out
 
     def download(self, keys: bool) -> torch.Tensor:
@@ -79,11 +102,16 @@ class Entries:
         array = np.ascontiguousarray(held[:, :, held.shape[2] - self._length :])
         return tensors.result(array, self.needy).to(self.layer.dtypes[0 if keys else 1])
 
-    def _window_hides_surplus(self, queries: int, options: dict[str, Any]) -> bool:
-        window = options.get("window")
-        if window is None or options["causal"] is not True:
+    def _result(self, q: torch.Tensor) -> Pair:
+        store = self._store
+        return self.layer.spares.take(new_result, q.shape, store.batch, store.value_dim, q.dtype)
+
+    def _shows_surplus(self, q: torch.Tensor, options: Options) -> bool:
+        """Whether attention over the whole store would see keys that are not among these."""
+        if not self._surplus:
             return False
-        return bool(window[0] + queries <= self._length)
+        window = options.get("window")
+        return not window or options["causal"] is not True or window[0] + q.shape[2] > self._length
 
     def _identity(self) -> tuple[object, ...]:
         return self.layer, self._revision, self._length
@@ -112,25 +140,13 @@ class Values(Deferred):
         return self.entries.download(keys=False)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def with_head_start(q: torch.Tensor, keys: Keys, call: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """`call()`, which attends over `keys`. Amid a model its checks take as long as the device."""
-    layer = keys.entries.layer
-    store, new = layer.store, layer.pending
-    if store is not None and store.last_step and new and not is_grad_enabled() and _can_copy(q):
-        return store.with_head_start(q, *new, call)
-    return call()
-
-
 def _can_copy(q: torch.Tensor) -> bool:
     is_plain = type(q) is torch.Tensor and q.is_cpu and q.layout is torch.strided
     return is_plain and not tensors.are_traced()
 
 
-def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: dict[str, Any]) -> Hashable:
+def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: Options) -> Hashable:
     """Quicker than KVCache's own, since k, v and the result are tensors that we made."""
-    if not _can_copy(q):
-        return None
     config = options["config"] if "config" in options else config_from_environment()
     new, values = k is None or (k.shape, k.dtype, v.shape, v.dtype), options.values()
     return config, q.shape, q.dtype, q.stride(), new, *options, *values, *map(type, values)

@@ -62,8 +62,7 @@ class VulkanLayer(CacheLayerMixin):
         if self.store is None:
             self.lazy_initialization(key_states, value_states)
         self._before_change()
-        if self.is_sliding:
-            self.trim()
+        self.trim()
         if needy := tensors.needing_gradients((key_states, value_states), None):
             key_states, value_states = key_states.detach(), value_states.detach()
         self.pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
@@ -151,7 +150,7 @@ class VulkanLayer(CacheLayerMixin):
             self.store.append(*pending)
 
     def trim(self) -> None:
-        if not self.record_past:
+        if self.is_sliding and not self.record_past:
             self._drop_surplus()
 
     def _drop_surplus(self) -> None:
