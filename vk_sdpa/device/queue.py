@@ -73,8 +73,6 @@ class Queue:
             return True
         launch = self._launch(commands, arrays)
         workspace = launch.workspace
-        self._stats["bytes_uploaded"] += workspace.uploads.bytes
-        self._stats["bytes_downloaded"] += workspace.downloads.bytes
         workspace.load(arrays, kv_len)
         if launch.sequence:
             self._submit(workspace, launch.sequence, meanwhile)
@@ -85,6 +83,8 @@ class Queue:
         if self.memory.needs_trim or self.memory.ended:
             self.memory.trim()
         workspace.downloads.read(arrays)
+        self._stats["bytes_uploaded"] += workspace.uploads.bytes
+        self._stats["bytes_downloaded"] += workspace.downloads.bytes
         return not workspace.status[REFUSED]
 
     def timer(
