@@ -20,9 +20,15 @@ NVIDIA_THIN = {**NVIDIA_MATRIX, "thin_q": True}
 NVIDIA_F32_DECODE = {**NVIDIA, "f32": True, "few_rows": True}
 NVIDIA_F32_THIN = {**NVIDIA, "f32": True, "thin_q": True}
 TILE_16X64 = "tiled,workgroup=128,block_q=16,block_kv=64,block_d=32,team=32"
+TILE_16X64_WIDE = "tiled,workgroup=256,block_q=16,block_kv=64,block_d=64,team=64"
+TILE_16X128 = "tiled,workgroup=256,block_q=16,block_kv=128,block_d=16,team=64"
+TILE_16X256 = "tiled,workgroup=512,block_q=16,block_kv=256,block_d=32,team=128"
+TILE_24X32 = "tiled,workgroup=96,block_q=24,block_kv=32,block_d=64,team=16"
+TILE_24X64 = "tiled,workgroup=192,block_q=24,block_kv=64,block_d=32,team=32"
 TILE_32X32 = "tiled,workgroup=128,block_q=32,block_kv=32,block_d=64,team=16"
 TILE_32X32_SHALLOW = "tiled,workgroup=128,block_q=32,block_kv=32,block_d=32,team=16"
-TILE_32X128 = "tiled,workgroup=256,block_q=32,block_kv=128,block_d=32,team=32"
+TILE_32X64 = "tiled,workgroup=256,block_q=32,block_kv=64,block_d=64,team=32"
+TILE_48X64 = "tiled,workgroup=384,block_q=48,block_kv=64,block_d=32,team=32"
 TILE_64X32 = "tiled,workgroup=128,block_q=64,block_kv=32,block_d=32,team=8"
 TILE_64X64 = "tiled,workgroup=256,block_q=64,block_kv=64,block_d=32,team=16"
 TILE_64X128 = "tiled,workgroup=256,block_q=64,block_kv=128,block_d=32,team=32"
@@ -143,6 +149,8 @@ TABLE = (
     row("nvidia-f32-decode-short", "decode:non_gqa,workgroup=512,block_kv=256,fill=1", H100,
         **NVIDIA_F32_DECODE, head_dim=(1, 64), keys=(1, 256), all_rows=(1, 12),
         scores=(1, 1 << 12)),
+    row("nvidia-f32-decode-small-group", "decode:base,team=8,fill=1", H100,
+        **NVIDIA_F32_DECODE, head_dim=(33, 64), rows=(3, 4), scores=((1 << 13) + 1, 1 << 18)),
     row("nvidia-f32-decode-group", "decode:tile2,block_q=4,fill=2", H100,
         **NVIDIA_F32_DECODE, head_dim=(1, 64), rows=over(4), scores=((1 << 16) + 1, 1 << 19)),
     row("nvidia-f32-decode-group-brief", "decode:tile2,block_q=2,fill=2", H100,
@@ -157,13 +165,17 @@ TABLE = (
         **NVIDIA_F32_DECODE, head_dim=over(256)),
     row("nvidia-f32-decode-512-long", "decode:base,workgroup=256,block_q=2,fill=1", H100,
         **NVIDIA_F32_DECODE, head_dim=(257, 512), scores=over(1 << 17)),
-    row("nvidia-f32-latent", f"{TILE_16X64},fill=2", H100,
-        **NVIDIA_F32_DECODE, head_dim=over(512), scores=over(1 << 17)),
-    row("nvidia-f32-latent-many", f"{TILE_64X64},fill=1", H100,
+    row("nvidia-f32-latent-brief", f"{TILE_16X64_WIDE},fill=1", H100,
+        **NVIDIA_F32_DECODE, head_dim=over(512), scores=((1 << 16) + 1, 1 << 17)),
+    row("nvidia-f32-latent", f"{TILE_16X128},fill=1", H100,
+        **NVIDIA_F32_DECODE, head_dim=over(512), scores=((1 << 17) + 1, 1 << 18)),
+    row("nvidia-f32-latent-long", f"{TILE_16X256},fill=1", H100,
+        **NVIDIA_F32_DECODE, head_dim=over(512), scores=over(1 << 18)),
+    row("nvidia-f32-latent-many", f"{TILE_32X64},fill=1", H100,
         **NVIDIA_F32_DECODE, head_dim=over(512), rows=over(16), scores=over(1 << 17)),
 
     # NVIDIA, a few queries in f32
-    row("nvidia-f32-thin", f"{TILE_32X32},fill=2", H100,
+    row("nvidia-f32-thin", f"{TILE_32X32},fill=3", H100,
         **NVIDIA_F32_THIN, head_dim=(1, 128)),
     row("nvidia-f32-thin-64-many", f"{TILE_64X32},fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=(1, 64), rows=over(32)),
@@ -177,30 +189,42 @@ TABLE = (
         **NVIDIA_F32_THIN, head_dim=(65, 128), scores=(1, 1 << 19)),
     row("nvidia-f32-thin-12-rows", "decode:base,team=16,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(1, 12), scores=over(1 << 18)),
+    row("nvidia-f32-thin-64-24-rows", f"{TILE_24X32},fill=4", H100,
+        **NVIDIA_F32_THIN, head_dim=(1, 64), rows=(17, 24), scores=over(1 << 20)),
+    row("nvidia-f32-thin-24-rows", f"{TILE_24X64},fill=2", H100,
+        **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(17, 24), scores=over(1 << 20)),
     row("nvidia-f32-thin-under-a-tile", "decode:base,team=16,fill=2", H200,
         **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(13, 22), scores=over(1 << 19)),
-    row("nvidia-f32-thin-over-a-tile", "decode:base,team=16,fill=4", H200,
-        **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(33, 44), scores=over(1 << 20)),
     row("nvidia-f32-thin-256", "decode:base,workgroup=256,fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=(129, 256)),
     row("nvidia-f32-thin-256-many", f"{TILE_64X64},fill=1", H200,
         **NVIDIA_F32_THIN, head_dim=(129, 256), rows=over(48), scores=over(1 << 19)),
+    row("nvidia-f32-thin-256-tall", f"{TILE_64X64},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=(129, 256), rows=over(32)),
     row("nvidia-f32-thin-256-brief", "decode:base,block_q=4,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=(129, 256), all_rows=(1, 384), scores=(1, 1 << 20)),
+    row("nvidia-f32-thin-48-rows", f"{TILE_48X64},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=(65, 256), rows=(33, 48), scores=over(1 << 19)),
     row("nvidia-f32-thin-wide", "decode:base,workgroup=256,block_q=2,fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=over(256)),
+    row("nvidia-f32-thin-wide-long", f"{TILE_32X64},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=over(256), scores=over(1 << 17)),
     row("nvidia-f32-thin-wide-few", "decode:base,workgroup=256,block_q=2,fill=2", H200,
-        **NVIDIA_F32_THIN, head_dim=(257, 512), rows=(1, 16), keys=over(2048)),
-    row("nvidia-f32-thin-wide-long", f"{TILE_32X128},fill=1", H100,
-        **NVIDIA_F32_THIN, head_dim=over(256), keys=over(2048)),
-    row("nvidia-f32-thin-wide-many", f"{TILE_64X64},fill=1", H100,
-        **NVIDIA_F32_THIN, head_dim=over(128), rows=over(32)),
-    row("nvidia-f32-thin-latent-brief", "decode:non_gqa,fill=2", H100,
-        **NVIDIA_F32_THIN, head_dim=over(512), scores=(1, 1 << 17)),
-    row("nvidia-f32-thin-split-many", "split,workgroup=256,block_q=128,block_d=16,fill=2", H200,
-        **NVIDIA_F32_THIN, head_dim=over(256), rows=over(512), scores=over(1 << 21)),
+        **NVIDIA_F32_THIN, head_dim=(257, 512), rows=(1, 10), scores=over(1 << 17)),
+    row("nvidia-f32-thin-wide-16-rows", f"{TILE_16X128},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=over(256), rows=(11, 16), scores=over(1 << 17)),
+    row("nvidia-f32-thin-wide-24-rows", f"{TILE_24X64},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=over(256), rows=(17, 24), scores=over(1 << 17)),
+    row("nvidia-f32-thin-wide-48-rows", f"{TILE_24X64},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=over(256), rows=(33, 48), scores=over(1 << 17)),
+    row("nvidia-f32-thin-latent-short", "decode:non_gqa,fill=2", H100,
+        **NVIDIA_F32_THIN, head_dim=over(512), scores=(1, 1 << 16)),
+    row("nvidia-f32-thin-latent-brief", f"{TILE_16X64_WIDE},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=over(512), scores=((1 << 16) + 1, 1 << 17)),
     row("nvidia-f32-thin-split", "split,workgroup=256,block_q=128,block_d=16,fill=2", H100,
-        **NVIDIA_F32_THIN, head_dim=over(256), all_rows=over(768), scores=over(1 << 19)),
+        **NVIDIA_F32_THIN, head_dim=over(256), all_rows=over(1024), scores=over(1 << 20)),
+    row("nvidia-f32-thin-split-many", "split,workgroup=256,block_q=128,block_d=16,fill=2", H100,
+        **NVIDIA_F32_THIN, head_dim=over(256), rows=over(512), scores=over(1 << 21)),
 
     # NVIDIA, prefill in f32 or without matrix units
     row("nvidia-tiled-thin", f"{TILE_32X32},fill=2", H100,
