@@ -137,7 +137,7 @@ class KVCache:
         """Guesses that a step on these host tensors is like the last, and starts it at once.
 
         `find_kind` runs while the device does, and may still add "out" to `arrays`. False if the
-        guess was wrong or refused: it has then written only past the cache's length.
+        guess was wrong or refused: "out" is then void, and the cache's entries are as they were.
         """
         shapes = arrays["q"].shape, arrays["new_k"].shape, arrays["new_v"].shape
 

@@ -61,6 +61,21 @@ def test_a_call_that_is_refused_after_its_guess_began_can_be_made_again():
     assert layer.step(entries) == 1
 
 
+def test_ctrl_c_after_a_right_guess_does_not_add_its_token_twice(monkeypatch):
+    layer, repeat_step = Layer(), vk_sdpa.KVCache.repeat_step
+
+    def interrupted(*arguments):
+        assert repeat_step(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(vk_sdpa.KVCache, "repeat_step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            layer.step()
+    layer.step()
+    assert layer.cache.get_seq_length() == 46
+
+
 def test_a_guessed_step_is_still_refused_what_the_cache_cannot_hold():
     layer = Layer(dtype="float16")
     with pytest.raises(vk_sdpa.ArgumentError, match="Nothing was appended"):

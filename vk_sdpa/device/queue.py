@@ -32,8 +32,8 @@ CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 # And the most that one core is believed to reach, on work that may be partly skipped.
 CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
 
-# Work for the host while it waits, done before the results are read, and again if a run is retried.
-# It must not use the device, whose buffers are busy.
+# Work for the host while it waits, where it can be, and always before results are read. A retried
+# run repeats it. It must not use the device, whose buffers are busy.
 Chore = Callable[[], None]
 
 

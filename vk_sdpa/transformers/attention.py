@@ -55,7 +55,10 @@ def _translate(
     sinks: torch.Tensor | None = None,
     **others: Any,
 ) -> Options:
-    """`attention`'s options, and "filled" if only that many of the keys count."""
+    """`attention`'s options, and "filled" if only that many of the keys count.
+
+    No step is ever filed with "filled", so a guess at such a call is found wrong.
+    """
     if dropout or not NEED_A_LOOK.isdisjoint(others):
         _check_supported(dropout, attention_mask, others)
     options: Options

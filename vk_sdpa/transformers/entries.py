@@ -68,7 +68,7 @@ class Entries:
         layer, out = self.layer, None
         if not (layer.pending and self._revision == layer.revision and _can_copy(q)):
             return None
-        k, v = layer.pending
+        (k, v), layer.pending = layer.pending, None
         arrays = {"q": q, "new_k": k, "new_v": v}
 
         def find_kind() -> Hashable:
@@ -78,9 +78,12 @@ class Entries:
             layer.spares.replace_taken()
             return None if self._shows_surplus(q, options) else _kind_of_step(q, k, v, options)
 
-        if not self._store.repeat_step(arrays, find_kind):
-            return None
-        layer.pending = None
+        try:
+            if not self._store.repeat_step(arrays, find_kind):
+                return None
+        finally:  # Ctrl-C may come after the store has taken them
+            if self._store_lacks_tokens():
+                layer.pending = k, v
         layer.trim()
         return out
 
@@ -116,9 +119,12 @@ class Entries:
     def _identity(self) -> tuple[object, ...]:
         return self.layer, self._revision, self._length
 
+    def _store_lacks_tokens(self) -> bool:
+        return len(self._store) < self._surplus + self._length
+
     def _check_current(self) -> None:
         layer = self.layer
-        was_refused = not layer.pending and len(self._store) < self._surplus + self._length
+        was_refused = not layer.pending and self._store_lacks_tokens()
         if was_refused or self._revision != layer.revision:
             raise ArgumentError(
                 "these keys or values came from a VulkanCache that has changed since. Take them "
