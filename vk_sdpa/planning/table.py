@@ -28,10 +28,12 @@ TILE_24X64 = "tiled,workgroup=192,block_q=24,block_kv=64,block_d=32,team=32"
 TILE_32X32 = "tiled,workgroup=128,block_q=32,block_kv=32,block_d=64,team=16"
 TILE_32X32_SHALLOW = "tiled,workgroup=128,block_q=32,block_kv=32,block_d=32,team=16"
 TILE_32X64 = "tiled,workgroup=256,block_q=32,block_kv=64,block_d=64,team=32"
+TILE_32X64_WIDE = "tiled,workgroup=512,block_q=32,block_kv=64,block_d=64,team=64"
 TILE_48X64 = "tiled,workgroup=384,block_q=48,block_kv=64,block_d=32,team=32"
 TILE_64X32 = "tiled,workgroup=128,block_q=64,block_kv=32,block_d=32,team=8"
 TILE_64X64 = "tiled,workgroup=256,block_q=64,block_kv=64,block_d=32,team=16"
 TILE_64X128 = "tiled,workgroup=256,block_q=64,block_kv=128,block_d=32,team=32"
+TILE_96X64 = "tiled,workgroup=384,block_q=96,block_kv=64,block_d=32,team=16"
 TILE_128X64 = "tiled,workgroup=256,block_q=128,block_kv=64,block_d=32,team=16"
 
 # fmt: off
@@ -192,7 +194,7 @@ TABLE = (
     row("nvidia-f32-thin-64-24-rows", f"{TILE_24X32},fill=4", H100,
         **NVIDIA_F32_THIN, head_dim=(1, 64), rows=(17, 24), scores=over(1 << 20)),
     row("nvidia-f32-thin-24-rows", f"{TILE_24X64},fill=2", H100,
-        **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(17, 24), scores=over(1 << 20)),
+        **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(17, 24), scores=over(5 << 18)),
     row("nvidia-f32-thin-under-a-tile", "decode:base,team=16,fill=2", H200,
         **NVIDIA_F32_THIN, head_dim=(65, 128), rows=(13, 22), scores=over(1 << 19)),
     row("nvidia-f32-thin-256", "decode:base,workgroup=256,fill=1", H100,
@@ -203,14 +205,14 @@ TABLE = (
         **NVIDIA_F32_THIN, head_dim=(129, 256), rows=over(32)),
     row("nvidia-f32-thin-256-brief", "decode:base,block_q=4,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=(129, 256), all_rows=(1, 384), scores=(1, 1 << 20)),
+    row("nvidia-f32-thin-256-32-rows", f"{TILE_32X64_WIDE},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=(193, 256), rows=(25, 32), scores=over(1 << 21)),
     row("nvidia-f32-thin-48-rows", f"{TILE_48X64},fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=(65, 256), rows=(33, 48), scores=over(1 << 19)),
     row("nvidia-f32-thin-wide", "decode:base,workgroup=256,block_q=2,fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=over(256)),
-    row("nvidia-f32-thin-wide-long", f"{TILE_32X64},fill=1", H100,
-        **NVIDIA_F32_THIN, head_dim=over(256), scores=over(1 << 17)),
     row("nvidia-f32-thin-wide-few", "decode:base,workgroup=256,block_q=2,fill=2", H200,
-        **NVIDIA_F32_THIN, head_dim=(257, 512), rows=(1, 10), scores=over(1 << 17)),
+        **NVIDIA_F32_THIN, head_dim=(257, 512), rows=(1, 10), scores=over(1 << 18)),
     row("nvidia-f32-thin-wide-16-rows", f"{TILE_16X128},fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=over(256), rows=(11, 16), scores=over(1 << 17)),
     row("nvidia-f32-thin-wide-24-rows", f"{TILE_24X64},fill=1", H100,
@@ -225,6 +227,8 @@ TABLE = (
         **NVIDIA_F32_THIN, head_dim=over(256), all_rows=over(1024), scores=over(1 << 20)),
     row("nvidia-f32-thin-split-many", "split,workgroup=256,block_q=128,block_d=16,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=over(256), rows=over(512), scores=over(1 << 21)),
+    row("nvidia-f32-thin-wide-long", f"{TILE_32X64},fill=1", H100,
+        **NVIDIA_F32_THIN, head_dim=over(256), rows=over(10), scores=over(1 << 17)),
 
     # NVIDIA, prefill in f32 or without matrix units
     row("nvidia-tiled-thin", f"{TILE_32X32},fill=2", H100,
@@ -247,6 +251,8 @@ TABLE = (
         **NVIDIA, head_dim=(65, 96), rows=(513, 1024), scores=((1 << 19) + 1, 1 << 22)),
     row("nvidia-tiled-long", f"{TILE_128X64},fill=4", H100,
         **NVIDIA, head_dim=(17, 128), rows=over(1024), scores=over(1 << 24)),
+    row("nvidia-tiled-128-f32", f"{TILE_96X64},fill=2", H100,
+        **NVIDIA, f32=True, head_dim=(97, 128), rows=over(1024), scores=over(1 << 22)),
     row("nvidia-tiled-wide-long", f"{TILE_64X128},fill=4", H100,
         **NVIDIA, head_dim=(129, 256), scores=over(1 << 23)),
     row("nvidia-split-f32", "split,workgroup=256,block_q=128,block_d=16", H100,
