@@ -206,7 +206,7 @@ TABLE = (
     row("nvidia-f32-thin-256-brief", "decode:base,block_q=4,fill=2", H100,
         **NVIDIA_F32_THIN, head_dim=(129, 256), all_rows=(1, 384), scores=(1, 1 << 20)),
     row("nvidia-f32-thin-256-32-rows", f"{TILE_32X64_WIDE},fill=1", H100,
-        **NVIDIA_F32_THIN, head_dim=(193, 256), rows=(25, 32), scores=over(1 << 21)),
+        **NVIDIA_F32_THIN, head_dim=(193, 256), rows=(29, 32), scores=over(1 << 21)),
     row("nvidia-f32-thin-48-rows", f"{TILE_48X64},fill=1", H100,
         **NVIDIA_F32_THIN, head_dim=(65, 256), rows=(33, 48), scores=over(1 << 19)),
     row("nvidia-f32-thin-wide", "decode:base,workgroup=256,block_q=2,fill=1", H100,
