@@ -60,7 +60,7 @@ class KVCache:
         self._dtypes = cache_dtypes(dtype)
         self._length = 0
         self._store = Store()
-        self._last_step: Step | None = None
+        self.last_step: Step | None = None
 
     def __len__(self) -> int:
         return self._length
@@ -125,7 +125,7 @@ class KVCache:
         device = self.device
         with device.lock:
             store, length, key = self._store, self._length, self._key(kind)
-            step = self._last_step = filed_under(device, key)
+            step = self.last_step = filed_under(device, key)
             if step is None or (length := length + step.new_tokens) not in step.lengths:
                 return self._new_step(key, arrays, options)
             store = store or step.layout.allocate(device)
@@ -142,18 +142,18 @@ class KVCache:
         shapes = arrays["q"].shape, arrays["new_k"].shape, arrays["new_v"].shape
 
         def look_up() -> None:
-            self._last_step = filed_under(self.device, self._key(find_kind()))
+            self.last_step = filed_under(self.device, self._key(find_kind()))
 
         with self.device.lock:
-            step, store = self._last_step, self._store
+            step, store = self.last_step, self._store
             if not (step and store and step.shapes == shapes and step.layout is store.layout):
                 return False
-            length, self._last_step = self._length + step.new_tokens, None
+            length, self.last_step = self._length + step.new_tokens, None
             if length not in step.lengths:
                 return False
             arrays |= store
             accepted = self.device.run(step.plan.commands, arrays, length, look_up)
-            if not accepted or self._last_step is not step:
+            if not accepted or self.last_step is not step:
                 return False
             self.device.count_call(step.plan)
             self._length = length

@@ -66,7 +66,8 @@ class Entries:
         last step while they run, and returns None if `attend` would have taken another.
         """
         layer, out = self.layer, None
-        if not (layer.pending and self._revision == layer.revision and _can_copy(q)):
+        is_current = self._revision == layer.revision
+        if not (self._store.last_step and layer.pending and is_current and _can_copy(q)):
             return None
         (k, v), layer.pending = layer.pending, None
         arrays = {"q": q, "new_k": k, "new_v": v}
