@@ -24,7 +24,7 @@ from vk_sdpa.planning.problem import (
 )
 from vk_sdpa.planning.view import F32, FLOATS, I8
 from vk_sdpa.quantized import Quantized
-from vk_sdpa.steps import Step, repeatable_plan
+from vk_sdpa.steps import Step, options_key, repeatable_plan
 from vk_sdpa.store import Allocator, Dtypes, Store, copy_entries
 from vk_sdpa.tracing import untraced
 
@@ -98,11 +98,10 @@ class KVCache:
     ) -> Any:
         """Appends k and v, if given, and attends over all entries. Options are `attention`'s."""
         options["causal"] = causal
-        arrays, values = {"q": q, "new_k": k, "new_v": v}, options.values()
+        arrays = {"q": q, "new_k": k, "new_v": v}
         if out is not None:
             arrays["out"] = out
-        # Options come with their types, since True, 1 and 1.0 are equal.
-        given = config_from_environment(), *options, *values, *map(type, values)
+        given = config_from_environment(), options_key(options)
         if type(out) is np.ndarray and not out.flags.writeable:
             kind = None
         elif type(q) is not np.ndarray and host.is_tensor(q):

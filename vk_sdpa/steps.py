@@ -26,6 +26,12 @@ class Step:
     layout: Layout
 
 
+def options_key(options: dict[str, Any]) -> tuple[Any, ...]:
+    """The values come with their types, since True, 1 and 1.0 are equal."""
+    values = options.values()
+    return *options, *values, *map(type, values)
+
+
 def repeatable_plan(
     request: Request, given: dict[str, Any], options: dict[str, Any]
 ) -> Plan | None:

@@ -11,7 +11,7 @@ from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.entries import Entries, Keys, Pair, Translate, Values, new_result
+from vk_sdpa.transformers.entries import Entries, Keys, Translate, Values, new_result
 from vk_sdpa.transformers.masks import Mask, Options, options_of
 from vk_sdpa.transformers.notices import warn_once
 
@@ -36,8 +36,7 @@ def vulkan_attention(
     translate = partial(_translate, module, query, *args, **kwargs)
     if isinstance(key, (Keys, Values)) or not torch.compiler.is_compiling():
         return _outside_the_graph(query, key, value, translate), None
-    options = translate()
-    key, value = _first_keys(key, value, options.pop("filled", None))
+    key, value, options = _arguments(key, value, translate)
     return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
 
 
@@ -86,13 +85,17 @@ def _outside_the_graph(
     entries = None if torch.is_grad_enabled() else _entries_of(key, value)
     if entries and (out := entries.attend_as_before(query, translate)) is not None:
         return out
+    return _attend(query, *_arguments(key, value, translate))
+
+
+def _arguments(
+    key: torch.Tensor, value: torch.Tensor, translate: Translate
+) -> tuple[torch.Tensor, torch.Tensor, Options]:
+    """The keys and values that count, and `attention`'s options."""
     options = translate()
-    key, value = _first_keys(key, value, options.pop("filled", None))
-    return _attend(query, key, value, options)
-
-
-def _first_keys(key: torch.Tensor, value: torch.Tensor, count: int | None) -> Pair:
-    return (key, value) if count is None else (key[:, :, :count], value[:, :, :count])
+    if (filled := options.pop("filled", None)) is not None:
+        key, value = key[:, :, :filled], value[:, :, :filled]
+    return key, value, options
 
 
 def _entries_of(key: torch.Tensor, value: torch.Tensor) -> Entries | None:

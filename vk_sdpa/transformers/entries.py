@@ -13,6 +13,7 @@ from vk_sdpa.cache import KVCache
 from vk_sdpa.calls import config_from_environment
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.planning.view import Shape
+from vk_sdpa.steps import options_key
 from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.masks import Options
 from vk_sdpa.transformers.notices import warn_once
@@ -28,7 +29,7 @@ CPU = torch.device("cpu")
 class Entries:
     """`length` tokens of a layer, after the first `surplus` of its store, until it next changes."""
 
-    __slots__ = ("_length", "_revision", "_store", "_surplus", "layer", "needy")
+    __slots__ = ("_layer", "_length", "_revision", "_store", "_surplus", "needy")
 
     def __init__(
         self,
@@ -38,14 +39,14 @@ class Entries:
         length: int,
         needy: list[torch.Tensor],
     ) -> None:
-        self.layer, self._revision, self._store = layer, layer.revision, store
+        self._layer, self._revision, self._store = layer, layer.revision, store
         self._surplus, self._length, self.needy = surplus, length, needy
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
 
     def attend(self, q: torch.Tensor, options: Options) -> torch.Tensor:
-        layer, store = self.layer, self._store
+        layer, store = self._layer, self._store
         self._check_current()
         k, v = layer.take_pending() or (None, None)
         if self._shows_surplus(q, options):
@@ -65,7 +66,7 @@ class Entries:
         """Amid a model, a call's checks take as long as the device. So this repeats the layer's
         last step while they run, and returns None if `attend` would have taken another.
         """
-        layer, out = self.layer, None
+        layer, out = self._layer, None
         is_current = self._revision == layer.revision
         if not (self._store.last_step and layer.pending and is_current and _can_copy(q)):
             return None
@@ -90,7 +91,7 @@ class Entries:
 
     def download(self, keys: bool) -> torch.Tensor:
         self._check_current()
-        downloads, which = self.layer.downloads, (keys, self._length)
+        downloads, which = self._layer.downloads, (keys, self._length)
         if which not in downloads:
             downloads[which] = self._fetch(keys)
         return downloads[which]
@@ -101,14 +102,14 @@ class Entries:
             'layer each time. Load the model with attn_implementation="vulkan". If it has that '
             "and still reads the cache itself, its default cache is faster."
         )
-        self.layer.flush()
+        self._layer.flush()
         held = (self._store.keys if keys else self._store.values).numpy()
         array = np.ascontiguousarray(held[:, :, held.shape[2] - self._length :])
-        return tensors.result(array, self.needy).to(self.layer.dtypes[0 if keys else 1])
+        return tensors.result(array, self.needy).to(self._layer.dtypes[0 if keys else 1])
 
     def _result(self, q: torch.Tensor) -> Pair:
         store = self._store
-        return self.layer.spares.take(new_result, q.shape, store.batch, store.value_dim, q.dtype)
+        return self._layer.spares.take(new_result, q.shape, store.batch, store.value_dim, q.dtype)
 
     def _shows_surplus(self, q: torch.Tensor, options: Options) -> bool:
         """Whether attention over the whole store would see keys that are not among these."""
@@ -118,13 +119,13 @@ class Entries:
         return not window or options["causal"] is not True or window[0] + q.shape[2] > self._length
 
     def _identity(self) -> tuple[object, ...]:
-        return self.layer, self._revision, self._length
+        return self._layer, self._revision, self._length
 
     def _store_lacks_tokens(self) -> bool:
         return len(self._store) < self._surplus + self._length
 
     def _check_current(self) -> None:
-        layer = self.layer
+        layer = self._layer
         was_refused = not layer.pending and self._store_lacks_tokens()
         if was_refused or self._revision != layer.revision:
             raise ArgumentError(
@@ -155,8 +156,8 @@ def _can_copy(q: torch.Tensor) -> bool:
 def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: Options) -> Hashable:
     """Quicker than KVCache's own, since k, v and the result are tensors that we made."""
     config = options["config"] if "config" in options else config_from_environment()
-    new, values = k is None or (k.shape, k.dtype, v.shape, v.dtype), options.values()
-    return config, q.shape, q.dtype, q.stride(), new, *options, *values, *map(type, values)
+    new = k is None or (k.shape, k.dtype, v.shape, v.dtype)
+    return config, q.shape, q.dtype, q.stride(), new, options_key(options)
 
 
 def new_result(q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype) -> Pair:
