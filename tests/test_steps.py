@@ -195,17 +195,14 @@ def test_a_step_under_a_tracer_is_refused_and_spoils_no_later_one():
     assert_attention(cache.attend(2 * query).numpy(), 2 * q, k, v)
 
 
-def test_an_interrupt_while_a_step_runs_leaves_the_cache_as_it_was():
+def test_an_interrupt_while_a_step_runs_leaves_the_cache_as_it_was(driver):
     q, k, v = STEP.inputs(keys=41)
     cache, new = warmed(q, k, v), token((k, v), 40)
 
     def interrupt():
         raise KeyboardInterrupt
 
-    arrays = {"q": q, "new_k": new[0], "new_v": new[1]}
-    for _ in range(3):
-        cache.step("a kind of step", dict(arrays), {"causal": True})
-        cache.crop(40)
+    driver.inject("wait", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        cache.step("a kind of step", arrays, {"causal": True}, interrupt)
+        cache.attend(q, *new)
     assert_attention(cache.attend(q, *new), q, k, v)

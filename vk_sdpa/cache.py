@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from vk_sdpa import host, pieces
 from vk_sdpa.calls import DeviceLike, Request, config_from_environment, filed_under, find_device
 from vk_sdpa.device.array import DeviceArray
-from vk_sdpa.device.device import AnyArray, plan_key
-from vk_sdpa.device.queue import Chore
+from vk_sdpa.device.device import AnyArray, Device, plan_key
+from vk_sdpa.device.queue import Chore, Queue
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError, LimitError
 from vk_sdpa.planning.plan import Plan
 from vk_sdpa.planning.problem import (
@@ -24,7 +24,7 @@ from vk_sdpa.planning.problem import (
 )
 from vk_sdpa.planning.view import F32, FLOATS, I8
 from vk_sdpa.quantized import Quantized
-from vk_sdpa.steps import Step, options_key, repeatable_plan
+from vk_sdpa.steps import Key, Step, options_key, repeatable_plan
 from vk_sdpa.store import Allocator, Dtypes, Store, copy_entries
 from vk_sdpa.tracing import untraced
 
@@ -49,15 +49,20 @@ class KVCache:
         capacity: int | None = None,
         device: DeviceLike = None,
     ) -> None:
-        self.batch, self.kv_heads = _count(batch, "batch", 1), _count(kv_heads, "kv_heads", 1)
-        self.head_dim = _count(head_dim, "head_dim", 1, MAX_HEAD_DIM)
-        self.value_dim = _count(
-            head_dim if value_dim is None else value_dim, "value_dim", 1, MAX_HEAD_DIM
+        batch, kv_heads = _count(batch, "batch", 1), _count(kv_heads, "kv_heads", 1)
+        dims = (
+            _count(head_dim, "head_dim", 1, MAX_HEAD_DIM),
+            _count(head_dim if value_dim is None else value_dim, "value_dim", 1, MAX_HEAD_DIM),
         )
-        self.capacity = None if capacity is None else _count(capacity, "capacity", 0)
-        self.device = find_device(device)
-        self._allocator = Allocator(self.kv_heads, (self.head_dim, self.value_dim), self.capacity)
-        self._dtypes = cache_dtypes(dtype)
+        capacity = None if capacity is None else _count(capacity, "capacity", 0)
+        allocator = Allocator(kv_heads, dims, capacity)
+        self._begin(find_device(device), batch, allocator, cache_dtypes(dtype))
+
+    def _begin(
+        self, device: Device, batch: int, allocator: Allocator, dtypes: Dtypes | None
+    ) -> None:
+        self.device, self.batch, self._allocator, self._dtypes = device, batch, allocator, dtypes
+        self.kv_heads, (self.head_dim, self.value_dim), self.capacity = allocator
         self._length = 0
         self._store = Store()
         self.last_step: Step | None = None
@@ -110,13 +115,7 @@ class KVCache:
             kind = plan_key(given, arrays)
         return self.step(kind, arrays, options)
 
-    def step(
-        self,
-        kind: Hashable,
-        arrays: dict[str, Any],
-        options: dict[str, Any],
-        meanwhile: Chore | None = None,
-    ) -> Any:
+    def step(self, kind: Hashable, arrays: dict[str, Any], options: dict[str, Any]) -> Any:
         """`attend`, for our own integrations where they have already left torch.compile's graph.
 
         Only the first call of a `kind` is checked, and every call whose kind is None.
@@ -129,34 +128,48 @@ class KVCache:
                 return self._new_step(key, arrays, options)
             store = store or step.layout.allocate(device)
             arrays |= store
-            self._commit(store, length, device.run_attention(step.plan, arrays, length, meanwhile))
+            self._commit(store, length, device.run_attention(step.plan, arrays, length))
         return arrays["out"]
 
-    def repeat_step(self, arrays: dict[str, Any], find_kind: Callable[[], Hashable]) -> bool:
-        """Guesses that a step on these host tensors is like the last, and starts it at once.
+    def repeat_step(self, q: Any, k: Any, v: Any, check: Chore) -> Any:
+        """Runs `last_step` on these host tensors at once, and `check` while the device works.
 
-        `find_kind` runs while the device does, and may still add "out" to `arrays`. False if the
-        guess was wrong or refused: "out" is then void, and the cache's entries are as they were.
+        `check` must call `confirm`. Returns a tensor of [batch, queries, heads, value_dim], or None
+        if the guess was wrong or refused. Then, as after an error, the entries are as they were.
         """
-        shapes = arrays["q"].shape, arrays["new_k"].shape, arrays["new_v"].shape
-
-        def look_up() -> None:
-            self.last_step = filed_under(self.device, self._key(find_kind()))
-
-        with self.device.lock:
+        device = self.device
+        with device.lock:
             step, store = self.last_step, self._store
-            if not (step and store and step.shapes == shapes and step.layout is store.layout):
-                return False
-            length, self.last_step = self._length + step.new_tokens, None
-            if length not in step.lengths:
-                return False
-            arrays |= store
-            accepted = self.device.run(step.plan.commands, arrays, length, look_up)
-            if not accepted or self.last_step is not step:
-                return False
+            if not (step and store and step.staged == (q.shape, k.shape, v.shape)):
+                return None
+            commands, length = step.plan.commands, self._length + step.new_tokens
+            if length not in step.lengths or store.layout is not step.layout:
+                return None
+            result = device.guarded(Queue.rerun, commands, store, (q, k, v), length, check)
+            if result is None or self.last_step is None:
+                return None
+            out, self._length = result.tokens_first.clone(), length
+        return out
+
+    def confirm(self, kind: Hashable) -> bool:
+        """Forgets `last_step` unless it is of this kind, and no tuning has dropped it since."""
+        step = self.last_step
+        if step and step.key[0] == kind and step.key in self.device.plans:
             self.device.count_call(step.plan)
-            self._length = length
-        return True
+            return True
+        self.last_step = None
+        return False
+
+    def empty_twin(self) -> KVCache:
+        """An empty cache like this one, ready to repeat its last step.
+
+        Without a capacity there are no zeros to write, so this can be a `check` of `repeat_step`.
+        """
+        twin = object.__new__(KVCache)
+        twin._begin(self.device, self.batch, self._allocator, self._dtypes)
+        if step := self.last_step:
+            twin.last_step, twin._store = step, step.layout.allocate(self.device)
+        return twin
 
     @untraced
     def explain(
@@ -213,12 +226,12 @@ class KVCache:
                 self._store = self._rebuilt(batch, self._length, rows=indices)
             self.batch = batch
 
-    def _key(self, kind: Hashable) -> Hashable:
+    def _key(self, kind: Hashable) -> Key | None:
         """What the next step is filed under. There is one for each size of bucket."""
         held = self._store.layout if self._store else (self._allocator, self.batch, self._dtypes)
-        return kind and (kind, held, self._length.bit_length())
+        return (kind, held, self._length.bit_length()) if kind else None
 
-    def _new_step(self, key: Hashable, arrays: dict[str, Any], options: dict[str, Any]) -> Any:
+    def _new_step(self, key: Key | None, arrays: dict[str, Any], options: dict[str, Any]) -> Any:
         """Checks and runs a step, and files it under `key` if the next may be like it."""
         old_store, old_length = self._store, self._length
         q, k, v, out = map(arrays.get, ("q", "new_k", "new_v", "out"))
@@ -228,8 +241,7 @@ class KVCache:
         kept_or_made_store = store and (store is old_store or not old_store)
         if key and kept_or_made_store and (plan := repeatable_plan(request, arrays, options)):
             lengths = range(shortest_in_bucket(length), plan.problem.kv_len + 1)
-            shapes = tuple(getattr(x, "shape", None) for x in (q, k, v))
-            self.device.plans[key] = Step(plan, shapes, length - old_length, lengths, store.layout)
+            self.device.plans[key] = Step(key, plan, length - old_length, lengths, store.layout)
         return request.results()
 
     def _request(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Request, Store]:

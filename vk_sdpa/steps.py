@@ -2,34 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from vk_sdpa import host
 from vk_sdpa.calls import Request
 from vk_sdpa.device.array import DeviceArray
-from vk_sdpa.planning.plan import Plan
+from vk_sdpa.planning.plan import STEP_INPUTS, Plan
 from vk_sdpa.planning.view import Shape
 from vk_sdpa.store import Layout
 
 PLAIN = (type(None), bool, int, float, str, tuple)  # options that a key can hold as they are
+Key = tuple[Hashable, Hashable, int]  # a kind of call, what the cache holds, and its bucket
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Step:
     """A call that passed every check. Those like it, on any cache, go straight to its plan."""
 
+    key: Key
     plan: Plan
-    shapes: tuple[Shape | None, ...]  # of q and the new k and v
     new_tokens: int
     lengths: range  # that it may bring a cache to
     layout: Layout
 
+    @cached_property
+    def staged(self) -> tuple[Shape, ...]:
+        """The shapes in which q and the new k and v go up: less than their own, if broadcast."""
+        commands = self.plan.commands
+        if not commands.stages or commands.uploads.keys() != {*STEP_INPUTS}:
+            return ()
+        return tuple(commands.uploads[name].unbroadcast().shape for name in STEP_INPUTS)
+
 
 def options_key(options: dict[str, Any]) -> tuple[Any, ...]:
-    """The values come with their types, since True, 1 and 1.0 are equal."""
+    """The values come with their types, since True, 1 and 1.0 are equal.
+
+    The types are first, so that comparing keys stops before it meets an array.
+    """
     values = options.values()
-    return *options, *values, *map(type, values)
+    return *options, *map(type, values), *values
 
 
 def repeatable_plan(

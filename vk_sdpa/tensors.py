@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -41,6 +42,11 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
 def writable(array: NDArray[Any]) -> torch.Tensor:
     """In any mode, whichever it was made in."""
     return from_numpy(array)
+
+
+def writer(targets: list[torch.Tensor]) -> Callable[[tuple[torch.Tensor, ...]], object]:
+    """Copies its sources to these, in one call of torch's."""
+    return partial(torch._foreach_copy_, targets)
 
 
 def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:

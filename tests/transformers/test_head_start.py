@@ -1,13 +1,16 @@
 """A layer's step starts on a guess. A wrong or failed guess must leave no trace."""
 
+import weakref
+
 import pytest
 import torch
 
 import vk_sdpa
 from tests.helpers import assert_close
 from tests.injection import DEVICE_LOST, OUT_OF_DEVICE_MEMORY
-from tests.transformers.models import calls, tiny
+from tests.transformers.models import WINDOW, calls, tiny
 from vk_sdpa import reference
+from vk_sdpa.device.memory import Place
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
 
@@ -46,6 +49,43 @@ def test_a_right_guess_is_the_only_run_and_a_wrong_one_is_run_again():
     assert calls(layer.stats) == before + 2
 
 
+@torch.no_grad()
+def test_a_guess_that_was_wrong_is_not_made_again(device):
+    """A call that names no window needs a copy, once its layer holds more than the window."""
+    cache, submits = VulkanCache(tiny("qwen2").config), []
+    q, k = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 1, 16)
+    for _ in range(WINDOW + 3):
+        before = device.stats["submits"]
+        vulkan_attention(torch.nn.Module(), q, *cache.update(k, k, 0))
+        submits.append(device.stats["submits"] - before)
+    assert submits[WINDOW] - 1 == submits[WINDOW + 1] == submits[WINDOW + 2]
+
+
+def test_a_guess_does_not_outlast_the_devices_plans(device):
+    layer = Layer()
+    plan = device.last_plan
+    device.plans.clear()  # as tuning does
+    layer.step()
+    assert device.last_plan is not plan
+
+
+def test_a_guess_follows_other_work_that_shares_its_buffers():
+    layer, x = Layer(), torch.randn(1, 2, 30, 16)
+    for _ in range(3):
+        entries = layer.add()
+        assert_close(vk_sdpa.attention(x, x, x), reference.attention(x, x, x), "float32")
+        layer.step(entries)
+
+
+def test_a_guess_keeps_no_buffer_that_the_device_has_released(device):
+    layer = Layer()
+    buffers = [weakref.ref(x) for x in device.queue.memory.buffers if x.place is Place.HOST]
+    device.queue.memory.release_spares()
+    assert buffers
+    assert not any(buffer() for buffer in buffers)
+    assert layer.step() == 1
+
+
 def test_steps_are_right_across_buckets_and_new_stores():
     layer = Layer()
     submits = [layer.step() for _ in range(230)]
@@ -65,7 +105,7 @@ def test_ctrl_c_after_a_right_guess_does_not_add_its_token_twice(monkeypatch):
     layer, repeat_step = Layer(), vk_sdpa.KVCache.repeat_step
 
     def interrupted(*arguments):
-        assert repeat_step(*arguments)
+        assert repeat_step(*arguments) is not None
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:

@@ -24,7 +24,7 @@ from vk_sdpa.device import driver, staging
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.disk import DiskCache
 from vk_sdpa.device.probe import with_layouts
-from vk_sdpa.device.queue import Chore, Queue
+from vk_sdpa.device.queue import Queue
 from vk_sdpa.device.shards import ShardedArray
 from vk_sdpa.errors import ArgumentError, DeviceError, DeviceLost, OutOfMemory, PerformanceWarning
 from vk_sdpa.planning.builder import Array
@@ -140,7 +140,7 @@ class Device:
 
     def allocate(self, view: View) -> DeviceArray:
         with self.lock:
-            return DeviceArray(self, self._guarded(Queue.lease, view.end), view)
+            return DeviceArray(self, self.guarded(Queue.lease, view.end), view)
 
     def copy(self, source: AnyArray, target: AnyArray) -> None:
         sharded = source if isinstance(source, ShardedArray) else target
@@ -158,10 +158,8 @@ class Device:
                 commands = self.plans[key] = planner(self.info, all_described(arrays))
             return self.run(commands, arrays, kv_len)
 
-    def run_attention(
-        self, plan: Plan, arrays: dict[str, AnyArray], kv_len: int, meanwhile: Chore | None = None
-    ) -> bool:
-        accepted = self.run(plan.commands, arrays, kv_len, meanwhile)
+    def run_attention(self, plan: Plan, arrays: dict[str, AnyArray], kv_len: int) -> bool:
+        accepted = self.run(plan.commands, arrays, kv_len)
         self.count_call(plan)
         return accepted
 
@@ -169,13 +167,7 @@ class Device:
         self.last_plan = plan
         self.stats[plan.route] += 1
 
-    def run(
-        self,
-        commands: Commands,
-        arrays: dict[str, AnyArray],
-        kv_len: int,
-        meanwhile: Chore | None = None,
-    ) -> bool:
+    def run(self, commands: Commands, arrays: dict[str, AnyArray], kv_len: int) -> bool:
         """Adds the results that `commands` makes to `arrays`. False if an append was refused.
 
         The caller holds the lock.
@@ -185,9 +177,9 @@ class Device:
                 arrays[name] = host.empty(view.shape, view.dtype, like=arrays.get("q"))
             else:
                 arrays[name] = self.allocate(view)
-        return self._guarded(Queue.run, commands, arrays, kv_len, meanwhile)
+        return self.guarded(Queue.run, commands, arrays, kv_len)
 
-    def _guarded(self, work: Callable[..., Result], *arguments: Any) -> Result:
+    def guarded(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Calls `work(queue, *arguments)`, and deals with a shortage of memory or a lost device."""
         queue = self.queue
         try:

@@ -41,11 +41,12 @@ class Place(Enum):
 
 
 class Buffer:
-    __slots__ = ("__weakref__", "mapped", "place", "serial", "size", "tensor")
+    __slots__ = ("__weakref__", "contents", "mapped", "place", "serial", "size", "tensor")
 
     def __init__(self, tensor: Tensor, size: int, place: Place, is_mapped: bool) -> None:
         self.tensor, self.size, self.place = tensor, size, place
         self.serial = next(_serials)
+        self.contents: object = None  # what the host last wrote, for users that skip repeats
         self.mapped: NDArray[np.uint8] = tensor.mapped() if is_mapped else np.empty(0, np.uint8)
 
 

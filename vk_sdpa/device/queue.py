@@ -10,13 +10,15 @@ from functools import lru_cache
 from itertools import pairwise
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
 
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
-from vk_sdpa.device.launch import KERNELS, Launch
+from vk_sdpa.device.launch import KERNELS, Launch, Resident
 from vk_sdpa.device.memory import Buffer, Lease, Memory
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
+from vk_sdpa.device.staging import Window
 from vk_sdpa.device.workspace import REFUSED, Workspace
 from vk_sdpa.errors import DeviceError
 from vk_sdpa.planning.info import DeviceInfo
@@ -33,7 +35,7 @@ CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
 
 # Work for the host while it waits, where it can be, and always before results are read. A retried
-# run repeats it. It must not use the device, whose buffers are busy.
+# run repeats it. It may allocate arrays, but must run nothing: the workspace is busy.
 Chore = Callable[[], None]
 
 
@@ -61,31 +63,37 @@ class Queue:
     def lease(self, size: int) -> Lease:
         return self.memory.lease(size)
 
-    def run(
-        self,
-        commands: Commands,
-        arrays: Mapping[str, Any],
-        kv_len: int,
-        meanwhile: Chore | None = None,
-    ) -> bool:
+    def run(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> bool:
         """False if an append met a value that the cache cannot hold."""
         if not commands.stages:
             return True
         launch = self._launch(commands, arrays)
+        launch.workspace.uploads.write(arrays)
+        accepted = self._execute(launch, kv_len, None)
+        launch.workspace.downloads.read(arrays)
+        return accepted
+
+    def rerun(
+        self,
+        commands: Commands,
+        resident: Resident,
+        inputs: tuple[Any, ...],
+        kv_len: int,
+        meanwhile: Chore,
+    ) -> Window | None:
+        """Runs a cache's step on tensors, with the least work before the device starts.
+
+        Returns where its result lies until the next call, or None if the append was refused.
+        """
+        launch = resident.last_launch() if resident.last_launch else None
+        if launch is None or launch.commands is not commands:
+            launch = self._launch(commands, resident)
+            resident.last_launch = ref(launch)
         workspace = launch.workspace
-        workspace.load(arrays, kv_len)
-        if launch.sequence:
-            self._submit(workspace, launch.sequence, meanwhile)
-        else:
-            self._run_paced(commands, launch)
-            if meanwhile:  # not sooner, or the pacer would count its time as the device's
-                meanwhile()
-        if self.memory.needs_trim or self.memory.ended:
-            self.memory.trim()
-        workspace.downloads.read(arrays)
-        self._stats["bytes_uploaded"] += workspace.uploads.bytes
-        self._stats["bytes_downloaded"] += workspace.downloads.bytes
-        return not workspace.status[REFUSED]
+        workspace.uploads.write_step(inputs)
+        return (
+            workspace.downloads.windows["out"] if self._execute(launch, kv_len, meanwhile) else None
+        )
 
     def timer(
         self,
@@ -114,7 +122,8 @@ class Queue:
 
         def measure() -> list[float]:
             launch = self._launch(commands, arrays)
-            launch.workspace.load(arrays, kv_len)
+            launch.workspace.uploads.write(arrays)
+            launch.workspace.begin(kv_len)
             sequence = recorded(launch)
             try:
                 sequence.submit()
@@ -134,22 +143,37 @@ class Queue:
             if commands not in self._workspaces:
                 self._workspaces[commands] = Workspace(commands, self.memory)
             resident = dict(zip(commands.resident, key[1:], strict=True))
-            launch = self._launches[key] = Launch(self._workspaces[commands], resident)
+            launch = self._launches[key] = Launch(commands, self._workspaces[commands], resident)
         return launch
 
-    def _run_paced(self, commands: Commands, launch: Launch) -> None:
-        whole = whole_runs(commands)
+    def _execute(self, launch: Launch, kv_len: int, meanwhile: Chore | None) -> bool:
+        workspace = launch.workspace
+        workspace.begin(kv_len)
+        if launch.sequence:
+            self._submit(workspace, launch.sequence, meanwhile)
+        else:
+            self._run_paced(launch)
+            if meanwhile:  # not sooner, or the pacer would count its time as the device's
+                meanwhile()
+        if self.memory.needs_trim or self.memory.ended:
+            self.memory.trim()
+        self._stats["bytes_uploaded"] += workspace.uploads.bytes
+        self._stats["bytes_downloaded"] += workspace.downloads.bytes
+        return not workspace.status[REFUSED]
+
+    def _run_paced(self, launch: Launch) -> None:
+        whole = whole_runs(launch.commands)
         if self.pacer.seconds(whole) <= SUBMISSION_SECONDS:
             if launch.recording_key not in self._recordings:
                 recording = self._record(launch, whole, sends=True, fetches=True)
                 self._recordings[launch.recording_key] = Recording(recording, launch.uses)
             sequence = self._recordings[launch.recording_key].sequence
-            self._submit_timed(commands, launch, sequence, whole)
+            self._submit_timed(launch, sequence, whole)
             launch.sequence = sequence
             return
-        for number, runs in enumerate(self.pacer.submissions(commands)):
+        for number, runs in enumerate(self.pacer.submissions(launch.commands)):
             self._submit_timed(
-                commands, launch, self._record(launch, runs, sends=number == 0, fetches=False), runs
+                launch, self._record(launch, runs, sends=number == 0, fetches=False), runs
             )
         if launch.workspace.fetches:
             self._submit(launch.workspace, self._record(launch, [], sends=False, fetches=True))
@@ -160,12 +184,10 @@ class Queue:
         self._stats["recordings"] += 1
         return sequence
 
-    def _submit_timed(
-        self, commands: Commands, launch: Launch, sequence: Sequence, runs: list[Run]
-    ) -> None:
+    def _submit_timed(self, launch: Launch, sequence: Sequence, runs: list[Run]) -> None:
         start = perf_counter()
         self._submit(launch.workspace, sequence)
-        ceiling = self._plausible_speed if commands.may_skip_work else math.inf
+        ceiling = self._plausible_speed if launch.commands.may_skip_work else math.inf
         self.pacer.observe(runs, perf_counter() - start, ceiling)
 
     def _submit(

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from vk_sdpa import host
 from vk_sdpa.device.memory import Buffer
+from vk_sdpa.planning.plan import STEP_INPUTS
 from vk_sdpa.planning.view import View
 
 # Waking a thread takes as long as copying a megabyte, so more threads or smaller shares lose.
@@ -43,6 +44,12 @@ class Window:
     def tensor(self) -> Any:
         return host.tensors().writable(self.array)
 
+    @cached_property
+    def tokens_first(self) -> Any:
+        """`tensor`, with heads and tokens in the order that models want."""
+        tensor = host.tensors().writable(self.array.swapaxes(1, 2))
+        return tensor.view(tensor.shape)  # gives axes of one entry their usual strides
+
 
 class Staging:
     """The windows of one direction. torch copies its own tensors: amid a model, its code and its
@@ -50,13 +57,13 @@ class Staging:
     """
 
     def __init__(self, views: Mapping[str, View], buffers: Mapping[str, Buffer]) -> None:
-        self._windows = [(name, Window(view, buffers)) for name, view in views.items()]
-        self.bytes = sum(window.array.nbytes for _, window in self._windows)
+        self.windows = {name: Window(view, buffers) for name, view in views.items()}
+        self.bytes = sum(window.array.nbytes for window in self.windows.values())
         self.is_small = self.bytes < MIN_SHARED_BYTES
 
     def write(self, arrays: Mapping[str, Any]) -> None:
         large = []
-        for name, window in self._windows:
+        for name, window in self.windows.items():
             source = arrays[name][window.distinct] if window.distinct else arrays[name]
             if type(source) is not np.ndarray:
                 window.tensor.copy_(source)
@@ -67,8 +74,13 @@ class Staging:
         if large:
             copy_together(large)
 
+    @cached_property
+    def write_step(self) -> Any:
+        """A quicker `write`, for a tuple of STEP_INPUTS as tensors of their windows' shapes."""
+        return host.tensors().writer([self.windows[name].tensor for name in STEP_INPUTS])
+
     def read(self, arrays: Mapping[str, Any]) -> None:
-        for name, window in self._windows:
+        for name, window in self.windows.items():
             target = arrays[name]
             if type(target) is not np.ndarray:
                 target.copy_(window.tensor)

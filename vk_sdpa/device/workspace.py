@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vk_sdpa.device.memory import Buffer, Memory, Place, size_class
 from vk_sdpa.device.staging import Staging
@@ -15,7 +14,6 @@ from vk_sdpa.planning.space import BINDING_ALIGNMENT
 # Up to these sizes an array crosses the bus sooner without a copy command. Rows that are not whole
 # bursts cross it slowly. Inputs gain at any size, if there is room for them.
 MAX_DIRECT_BYTES, MAX_DIRECT_RAGGED_BYTES, BURST_BYTES = 1 << 20, 256 << 10, 64
-MAX_BRIEF_FLOPS = 1e8  # milliseconds on the slowest GPU
 IDLE_BUFFER = "idle"  # for the bindings that a kernel declares and never touches
 REFUSED, STARTED, FINISHED = range(3)  # the words of the status buffer
 
@@ -67,7 +65,8 @@ class Workspace:
         self.uses = {*self.buffers.values(), *host_side.values()}
         # Memoryviews, since numpy's code is cold amid a model.
         self._jobs = commands.parameters
-        self._parameters = host_side[PARAMETERS_BUFFER].mapped.data[: len(self._jobs)]
+        self._parameters_buffer = host_side[PARAMETERS_BUFFER]
+        self._parameters = self._parameters_buffer.mapped.data[: len(self._jobs)]
         words = self._parameters.cast("i")
         self._job_words = [words[first:] for first in range(0, len(words), JOB_BYTES // 4)]
         self._zeros = []
@@ -77,8 +76,7 @@ class Workspace:
         self.status = self.buffers[STATUS_BUFFER].mapped.data[:12].cast("I")
         self.uploads = Staging(commands.uploads, host_side)
         self.downloads = Staging(commands.downloads, host_side)
-        is_small = self.uploads.is_small and self.downloads.is_small
-        self.is_brief = is_small and sum(commands.flops) < MAX_BRIEF_FLOPS
+        self.is_brief = commands.is_light and self.uploads.is_small and self.downloads.is_small
         self.mark = STARTED if self.is_brief else FINISHED
         self.recording_key = (
             commands.stages,
@@ -88,12 +86,15 @@ class Workspace:
             *self.fetches,
         )
 
-    def load(self, arrays: Mapping[str, Any], kv_len: int) -> None:
-        """Writes a call's parameters and host arrays. Other workspaces share these buffers."""
-        self._parameters[:] = self._jobs
-        for job in self._job_words:
-            job[0] = kv_len
+    def begin(self, kv_len: int) -> None:
+        """Writes a call's parameters. Other workspaces share these buffers."""
+        buffer, wanted = self._parameters_buffer, (self._jobs, kv_len)
+        if buffer.contents != wanted:  # a model's layers all want the same
+            buffer.contents = None
+            self._parameters[:] = self._jobs
+            for job in self._job_words:
+                job[0] = kv_len
+            buffer.contents = wanted
         for span, zeros in self._zeros:
             span[:] = zeros
         self.status[REFUSED] = 0
-        self.uploads.write(arrays)

@@ -15,7 +15,9 @@ from vk_sdpa.planning.view import View
 
 PARAMETERS_BUFFER, SCRATCH_BUFFER, STATUS_BUFFER = "parameters", "scratch", "status"
 EXTRAS_BUFFER = "extras"
+STEP_INPUTS = "q", "new_k", "new_v"  # all that a plain step of a cache uploads
 PRINTED_DISPATCHES = 12
+MAX_LIGHT_FLOPS = 1e8  # milliseconds on the slowest GPU
 
 
 class Binding(NamedTuple):
@@ -44,6 +46,10 @@ class Commands:
     resident: tuple[str, ...]  # buffers that are the caller's DeviceArrays of that name
     sizes: dict[str, int]  # bytes of each other buffer
     results: dict[str, View] = field(default_factory=dict)  # arrays to make for the caller
+
+    @cached_property
+    def is_light(self) -> bool:
+        return sum(self.flops) < MAX_LIGHT_FLOPS
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -10,8 +10,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from vk_sdpa.cache import cache_dtypes
 from vk_sdpa.calls import DeviceLike, find_device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
+from vk_sdpa.transformers.handover import Handover
 from vk_sdpa.transformers.layer import VulkanLayer
-from vk_sdpa.transformers.spares import Spares
 
 
 class VulkanCache(DynamicCache):
@@ -49,8 +49,10 @@ class VulkanCache(DynamicCache):
         self, config: PreTrainedConfig, dtype: Any, device: DeviceLike, *, sliding: bool
     ) -> None:
         super().__init__(config=config)
-        dtypes, device, spares = cache_dtypes(dtype), find_device(device), Spares()
+        dtypes, device = cache_dtypes(dtype), find_device(device)
+        self._handovers: dict[int | None, Handover] = {}  # by window. Layers hold them weakly
         for index, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
                 window = getattr(layer, "sliding_window", None) if sliding else None
-                self.layers[index] = VulkanLayer(device, dtypes, spares, window)
+                handover = self._handovers.setdefault(window, Handover())
+                self.layers[index] = VulkanLayer(device, dtypes, handover, window)

@@ -24,7 +24,7 @@ _NEED_NO_VALUES = {
 
 
 class Deferred(torch.Tensor):
-    _made: torch.Tensor | None = None
+    made: torch.Tensor | None = None
 
     @classmethod
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
@@ -35,14 +35,14 @@ class Deferred(torch.Tensor):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def plain(self) -> torch.Tensor:
-        if self._made is None:
+        if self.made is None:
             with torch.inference_mode(False):  # inference tensors do not count their edits
-                self._made = self.make()
-        return self._made
+                self.made = self.make()
+        return self.made
 
     @property
     def edited(self) -> bool:
-        return self._made is not None and self._made._version > 0
+        return self.made is not None and self.made._version > 0
 
     def contiguous(self, *arguments: Any, **options: Any) -> Self:
         return self

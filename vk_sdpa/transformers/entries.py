@@ -12,7 +12,6 @@ from vk_sdpa import tensors
 from vk_sdpa.cache import KVCache
 from vk_sdpa.calls import config_from_environment
 from vk_sdpa.errors import ArgumentError
-from vk_sdpa.planning.view import Shape
 from vk_sdpa.steps import options_key
 from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.masks import Options
@@ -55,38 +54,40 @@ class Entries:
             store, k, v = store.copy(self._surplus), None, None
         elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
             options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
-        out, heads_first = self._result(q)
+        out, heads_first = new_result(q.shape, store.batch, store.value_dim, q.dtype)
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
         kind = _kind_of_step(q, k, v, options) if _can_copy(q) else None
-        store.step(kind, arrays, options, layer.spares.replace_taken)
+        is_first = not len(store)
+        store.step(kind, arrays, options)
+        if is_first:
+            layer.leave_store()
         layer.trim()
         return out
 
     def attend_as_before(self, q: torch.Tensor, translate: Translate) -> torch.Tensor | None:
-        """Amid a model, a call's checks take as long as the device. So this repeats the layer's
-        last step while they run, and returns None if `attend` would have taken another.
+        """Repeats the store's last step while the call's checks run, which are slow amid a model.
+
+        Returns None if `attend` would have taken another.
         """
-        layer, out = self._layer, None
+        layer, store, out = self._layer, self._store, None
         is_current = self._revision == layer.revision
-        if not (self._store.last_step and layer.pending and is_current and _can_copy(q)):
+        if not (store.last_step and layer.pending and is_current and _can_copy(q)):
             return None
         (k, v), layer.pending = layer.pending, None
-        arrays = {"q": q, "new_k": k, "new_v": v}
 
-        def find_kind() -> Hashable:
-            nonlocal out
+        def check() -> None:
             options = translate()
-            out, arrays["out"] = self._result(q)
-            layer.spares.replace_taken()
-            return None if self._shows_surplus(q, options) else _kind_of_step(q, k, v, options)
+            kind = None if self._shows_surplus(q, options) else _kind_of_step(q, k, v, options)
+            if store.confirm(kind) and not len(store):
+                layer.leave_store()
 
         try:
-            if not self._store.repeat_step(arrays, find_kind):
-                return None
+            out = store.repeat_step(q, k, v, check)
         finally:  # Ctrl-C may come after the store has taken them
-            if self._store_lacks_tokens():
+            if out is None and self._store_lacks_tokens():
                 layer.pending = k, v
-        layer.trim()
+        if out is not None:
+            layer.trim()
         return out
 
     def download(self, keys: bool) -> torch.Tensor:
@@ -105,11 +106,8 @@ class Entries:
         self._layer.flush()
         held = (self._store.keys if keys else self._store.values).numpy()
         array = np.ascontiguousarray(held[:, :, held.shape[2] - self._length :])
-        return tensors.result(array, self.needy).to(self._layer.dtypes[0 if keys else 1])
-
-    def _result(self, q: torch.Tensor) -> Pair:
-        store = self._store
-        return self._layer.spares.take(new_result, q.shape, store.batch, store.value_dim, q.dtype)
+        form = self._layer.form
+        return tensors.result(array, self.needy).to(form.k_dtype if keys else form.v_dtype)
 
     def _shows_surplus(self, q: torch.Tensor, options: Options) -> bool:
         """Whether attention over the whole store would see keys that are not among these."""
@@ -164,10 +162,3 @@ def new_result(q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dty
     """In the layout that models want, and the view of it that `attention` fills."""
     out = torch.empty(batch, q_shape[2], q_shape[1], value_dim, dtype=dtype, device=CPU)
     return out, out.transpose(1, 2)
-
-
-def stand_ins(
-    leading: Shape, head_dim: int, value_dim: int, dtypes: tuple[torch.dtype, torch.dtype]
-) -> tuple[Keys, Values]:
-    keys = Keys.shaped((*leading, head_dim), dtypes[0])
-    return keys, Values.shaped((*leading, value_dim), dtypes[1])

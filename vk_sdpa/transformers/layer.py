@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import Any, NoReturn
 
 import torch
@@ -13,8 +14,8 @@ from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.planning.problem import UNBOUNDED
-from vk_sdpa.transformers.entries import Entries, Pair, stand_ins
-from vk_sdpa.transformers.spares import Spares
+from vk_sdpa.transformers.entries import Entries, Pair
+from vk_sdpa.transformers.handover import Form, Handover
 
 
 class VulkanLayer(CacheLayerMixin):
@@ -22,11 +23,13 @@ class VulkanLayer(CacheLayerMixin):
 
     is_croppable = True
     supports_early_init = False  # it would guess V's head size from K's
+    form: Form  # once there is a store
 
     def __init__(
-        self, device: Device, dtype: Any, spares: Spares, sliding_window: int | None
+        self, device: Device, dtype: Any, handover: Handover, sliding_window: int | None
     ) -> None:
-        self._device, self._dtype, self.spares = device, dtype, spares
+        self._device, self._dtype = device, dtype
+        self._weak_handover = weakref.ref(handover)  # a cycle would hold on to device memory
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
         self._reach = UNBOUNDED if sliding_window is None else sliding_window - 1
         self.record_past = False
@@ -38,14 +41,19 @@ class VulkanLayer(CacheLayerMixin):
         self.is_initialized = False
         self.revision += 1
         self.downloads: dict[tuple[bool, int], torch.Tensor] = {}  # of this revision
-        self.spares.clear()
         self._dropped = 0
         self.pending: Pair | None = None
+        self._handover().await_layer(id(self))
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        shapes = key_states.shape, value_states.shape
-        self.store = self.spares.take(_empty_store, *shapes, self._dtype, self._device)
-        self.dtypes = key_states.dtype, value_states.dtype
+        batch, heads, _, head_dim = key_states.shape
+        value_dim = value_states.shape[-1]
+        self.form = Form(heads, head_dim, value_dim, key_states.dtype, value_states.dtype)
+        self.store = self._handover().take_store(id(self), batch, self.form)
+        if self.store is None:
+            self.store = KVCache(
+                batch, heads, head_dim, value_dim=value_dim, dtype=self._dtype, device=self._device
+            )
         self.is_initialized = True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -63,10 +71,11 @@ class VulkanLayer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         self._before_change()
         self.trim()
+        assert self.store is not None
         if needy := tensors.needing_gradients((key_states, value_states), None):
             key_states, value_states = key_states.detach(), value_states.detach()
         self.pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
-        return self._tensors(key_states.shape[2], needy)
+        return self._tensors(len(self.store), key_states.shape[2], needy)
 
     def get_seq_length(self) -> int:
         held = 0 if self.store is None else len(self.store)
@@ -134,8 +143,13 @@ class VulkanLayer(CacheLayerMixin):
         self.flush()
         twin = copy.copy(self)
         twin.store, twin.downloads = None if self.store is None else self.store.copy(), {}
-        twin.spares = memo.setdefault(id(self.spares), Spares())
+        twin._weak_handover = weakref.ref(copy.deepcopy(self._handover(), memo))
         return twin
+
+    def leave_store(self) -> None:
+        """Call during or after the first step."""
+        assert self.store is not None
+        self._handover().leave_store(self.store, self.form)
 
     def take_pending(self) -> Pair | tuple[()]:
         """The tokens that the store still lacks. If it refuses them, they were never added."""
@@ -162,6 +176,7 @@ class VulkanLayer(CacheLayerMixin):
             surplus = len(self.store) - self._reach
             self.store = self.store.copy(surplus)
             self._dropped += surplus
+            self._handover().drop_stand_ins()  # they would keep the old store
 
     def _before_change(self) -> None:
         if self.pending or self.downloads:
@@ -169,28 +184,23 @@ class VulkanLayer(CacheLayerMixin):
             self.downloads = {}
         self.revision += 1
 
+    def _handover(self) -> Handover:
+        return self._weak_handover() or Handover()  # a layer may outlive its cache
+
     def _held(self, index: int) -> torch.Tensor | None:
         if self.store is None:
             return None
-        return self._tensors(0, [])[index]
+        return self._tensors(self.get_seq_length() - self._dropped, 0, [])[index]
 
-    def _tensors(self, queries: int, needy: list[torch.Tensor]) -> Pair:
-        """Stand-ins for the last `queries` tokens, and those before them in the window."""
+    def _tensors(self, earlier: int, new: int, needy: list[torch.Tensor]) -> Pair:
+        """Stand-ins for the `new` tokens, and for as many `earlier` ones as are in the window."""
         store = self.store
         assert store is not None
-        held = self.get_seq_length() - self._dropped
-        surplus = max(held - queries - self._reach, 0)
-        leading = store.batch, store.kv_heads, held - surplus
-        keys, values = self.spares.take(
-            stand_ins, leading, store.head_dim, store.value_dim, self.dtypes
-        )
-        keys.entries = values.entries = Entries(self, store, surplus, leading[2], needy)
-        return keys, values
-
-
-def _empty_store(k_shape: torch.Size, v_shape: torch.Size, dtype: Any, device: Device) -> KVCache:
-    batch, heads, _, head_dim = k_shape
-    return KVCache(batch, heads, head_dim, value_dim=v_shape[-1], dtype=dtype, device=device)
+        surplus = earlier - self._reach if earlier > self._reach else 0
+        length = earlier - surplus + new
+        entries = Entries(self, store, surplus, length, needy)
+        handover = Handover() if needy else self._handover()  # which would keep their graph
+        return handover.stand_ins(entries, store.batch, length, self.form)
 
 
 def _refuse_edit() -> NoReturn:
