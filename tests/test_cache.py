@@ -40,6 +40,21 @@ def test_attending_in_steps_equals_one_causal_call(route, capacity):
     assert_holds(cache, k, v)
 
 
+@on_routes(Case(), only=("tiled", "matrix"))
+@pytest.mark.parametrize("masked", [False, True])
+def test_prompts_of_like_lengths_share_a_recording(route, masked):
+    stats, made = route.device.stats, []
+    for length in (300, 300, 297, 283, 290, 301, 279):
+        q, k, v = route.case.inputs(queries=length, keys=length)
+        mask = np.random.default_rng(length).random((length, length)) < 0.7 if masked else None
+        before = stats["recordings"]
+        out = KVCache(2, 2, 16).attend(q, k, v, mask=mask, config=route.config)
+        made.append(stats["recordings"] - before)
+        assert route.plan.route == route.name
+        assert_attention(out, q, k, v, causal=True, mask=mask)
+    assert not any(made[2:])
+
+
 @on_routes(STEP, only=DECODE_VARIANTS)
 @pytest.mark.parametrize("on_device", [False, True])
 def test_a_decode_step_at_a_new_position_is_one_submit_and_makes_nothing(route, on_device):

@@ -53,7 +53,7 @@ class Launch:
         self.uses = {*resident.values(), *workspace.uses}
         # Launches that agree on this record the same commands.
         self.recording_key = workspace.recording_key, *resident.items()
-        self.sequence: Sequence | None = None  # once the whole of it is known to be short
+        self.sequence: Sequence | None = None  # once it is known to run whole
 
     def record_transfers(self, sequence: Sequence, transfers: list[Transfer]) -> None:
         if transfers:

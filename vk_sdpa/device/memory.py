@@ -26,7 +26,7 @@ DEVICE_LOCAL, HOST_VISIBLE, HOST_COHERENT, HOST_CACHED = 1, 2, 4, 8
 MAPPED = HOST_VISIBLE | HOST_COHERENT
 INBOX_FLAGS = DEVICE_LOCAL | MAPPED
 
-SMALLEST_BUFFER = 4 << 10
+SMALLEST_BUFFER, MAX_DOUBLED_BYTES = 4 << 10, 8 << 20
 MAX_POOLED_BYTES, MAX_POOLED_BUFFERS = 256 << 20, 256
 MAX_WORKSPACE_BYTES = 1 << 30  # kept between calls
 
@@ -130,6 +130,9 @@ class Memory:
         if buffer is None or buffer.size < size:
             if buffer:
                 self._on_release(self._workspace.pop((name, place)))
+            # A new buffer voids its recordings, so small ones grow in long strides.
+            if size <= min(MAX_DOUBLED_BYTES, self._largest // 2):
+                size = power_of_two(size)
             buffer = self._workspace[name, place] = self._allocate(self._rounded(size), place)
             self.needs_trim = True
         return buffer

@@ -91,9 +91,8 @@ class Queue:
             resident.last_launch = ref(launch)
         workspace = launch.workspace
         workspace.uploads.write_step(inputs)
-        return (
-            workspace.downloads.windows["out"] if self._execute(launch, kv_len, meanwhile) else None
-        )
+        accepted = self._execute(launch, kv_len, meanwhile)
+        return workspace.downloads.windows["out"] if accepted else None
 
     def timer(
         self,
@@ -144,6 +143,10 @@ class Queue:
                 self._workspaces[commands] = Workspace(commands, self.memory)
             resident = dict(zip(commands.resident, key[1:], strict=True))
             launch = self._launches[key] = Launch(commands, self._workspaces[commands], resident)
+            if launch.workspace.runs_whole and (
+                found := self._recordings.get(launch.recording_key)
+            ):
+                launch.sequence = found.sequence
         return launch
 
     def _execute(self, launch: Launch, kv_len: int, meanwhile: Chore | None) -> bool:
@@ -165,11 +168,12 @@ class Queue:
         whole = whole_runs(launch.commands)
         if self.pacer.seconds(whole) <= SUBMISSION_SECONDS:
             if launch.recording_key not in self._recordings:
-                recording = self._record(launch, whole, sends=True, fetches=True)
+                padded = replace(launch.commands, stages=launch.commands.recorded_stages)
+                recording = self._record(launch, whole_runs(padded), sends=True, fetches=True)
                 self._recordings[launch.recording_key] = Recording(recording, launch.uses)
             sequence = self._recordings[launch.recording_key].sequence
             self._submit_timed(launch, sequence, whole)
-            launch.sequence = sequence
+            launch.sequence, launch.workspace.runs_whole = sequence, True
             return
         for number, runs in enumerate(self.pacer.submissions(launch.commands)):
             self._submit_timed(

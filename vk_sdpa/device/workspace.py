@@ -78,8 +78,9 @@ class Workspace:
         self.downloads = Staging(commands.downloads, host_side)
         self.is_brief = commands.is_light and self.uploads.is_small and self.downloads.is_small
         self.mark = STARTED if self.is_brief else FINISHED
+        self.runs_whole = False  # set once the pacer has let it go in one submission
         self.recording_key = (
-            commands.stages,
+            commands.recorded_stages,
             self.mark,
             *self.buffers.items(),
             *self.sends,

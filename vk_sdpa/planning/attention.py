@@ -6,20 +6,23 @@ from vk_sdpa.planning.info import DeviceInfo
 from vk_sdpa.planning.passes import Passes
 from vk_sdpa.planning.placement import Call, Placement
 from vk_sdpa.planning.plan import Plan
+from vk_sdpa.planning.problem import THIN_QUERIES
 from vk_sdpa.planning.selection import Choice
 
 
 def plan_attention(call: Call, device: DeviceInfo, choice: Choice) -> Plan:
     builder = Builder(device, call.shift)
-    placement = Placement(builder, call)
+    placement, route = Placement(builder, call), choice.tiling.config.route
     if placement.views.get("lse", placement.views["result"]).size:
-        schedule = Passes if choice.tiling.config.route == "split" else Fused
+        schedule = Passes if route == "split" else Fused
         schedule(builder, call.problem, choice.tiling, placement.views).dispatch_all()
         placement.deliver()
+    # A prompt needs a recording for each layer's cache. Padding costs these routes little.
+    is_prompt = "new_k" in call.arrays and call.problem.q_len > THIN_QUERIES
     return Plan(
         problem=call.problem,
         device_name=device.name,
         choice=choice,
         copies=tuple(placement.copies),
-        commands=builder.commands(),
+        commands=builder.commands(pads_grids=is_prompt and route in ("tiled", "matrix")),
     )

@@ -120,7 +120,7 @@ class Builder:
         if self._stages[-1]:
             self._stages.append([])
 
-    def commands(self) -> Commands:
+    def commands(self, *, pads_grids: bool = False) -> Commands:
         return Commands(
             stages=tuple(tuple(stage) for stage in self._stages if stage),
             flops=tuple(self._flops),
@@ -132,6 +132,7 @@ class Builder:
             resident=tuple(self._resident),
             sizes={**self._sizes, PARAMETERS_BUFFER: JOB_BYTES * len(self._jobs)},
             results=self._results,
+            pads_grids=pads_grids,
         )
 
 

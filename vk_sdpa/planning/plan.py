@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from vk_sdpa.planning.config import Config
 from vk_sdpa.planning.job import Kernel
+from vk_sdpa.planning.numbers import power_of_two
 from vk_sdpa.planning.problem import Problem
 from vk_sdpa.planning.selection import Choice
 from vk_sdpa.planning.view import View
@@ -32,11 +33,14 @@ class Dispatch(NamedTuple):
     job: int  # index in the parameters
 
 
+Stages = tuple[tuple[Dispatch, ...], ...]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Commands:
     """Stages run in order, and the dispatches of one stage may run together."""
 
-    stages: tuple[tuple[Dispatch, ...], ...]
+    stages: Stages
     flops: tuple[float, ...]  # of each job, or its bytes where it only moves data
     may_skip_work: bool  # a mask or lengths can make the real work far less than `flops`
     parameters: bytes
@@ -46,6 +50,17 @@ class Commands:
     resident: tuple[str, ...]  # buffers that are the caller's DeviceArrays of that name
     sizes: dict[str, int]  # bytes of each other buffer
     results: dict[str, View] = field(default_factory=dict)  # arrays to make for the caller
+    pads_grids: bool = False  # so that prompts of many lengths share a recording
+
+    @cached_property
+    def recorded_stages(self) -> Stages:
+        """For a recording of the whole call. Kernels pass over the workgroups that only pad."""
+        if not self.pads_grids:
+            return self.stages
+        return tuple(
+            tuple(each._replace(workgroups=power_of_two(each.workgroups)) for each in stage)
+            for stage in self.stages
+        )
 
     @cached_property
     def is_light(self) -> bool:
