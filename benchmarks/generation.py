@@ -9,6 +9,7 @@ cache. Later tokens go on from the prompt's cache, which is cropped back after e
 """
 
 import argparse
+import random
 import time
 import warnings
 from itertools import count, pairwise
@@ -25,6 +26,7 @@ from benchmarks import results
 from vk_sdpa.transformers import VulkanCache, register
 
 BACKENDS = "sdpa", "vulkan"
+NEW_LENGTH_TURNS = 31
 
 
 class Clock(BaseStreamer):
@@ -106,14 +108,39 @@ def measure(
 
     firsts = in_turns(first_token, seconds)
     steps = in_turns(later_token, options.decode_seconds)
-    row = {"dtype": str(model.dtype).removeprefix("torch."), "context": context}
+    row = {"dtype": dtype_name(model), "context": context}
     for backend in BACKENDS:
         row[f"{backend}_first_ms"] = 1e3 * median(firsts[backend])
         row[f"{backend}_per_second"] = 1 / median(steps[backend])
     for name, times in ("first", firsts), ("decode", steps):
-        row[f"{name}_gain"] = median(map(truediv, times["sdpa"], times["vulkan"]))
+        row[f"{name}_gain"] = gain(times)
         row[f"{name}_rounds"] = len(times["sdpa"])
     return row
+
+
+def measure_new_lengths(model, context: int, dtype) -> dict:
+    """First tokens of prompts within a quarter of `context`, each of a length not seen before.
+
+    The backends get neighbouring lengths, since the rest of the model remembers shapes too.
+    """
+    shorter = [n for n in range(context * 3 // 4, context * 5 // 4, 2) if context - n not in (0, 1)]
+    random.Random(0).shuffle(shorter)
+    times = {backend: [] for backend in BACKENDS}
+    for turn, least in enumerate(shorter[:NEW_LENGTH_TURNS]):
+        for number, backend in enumerate(BACKENDS):
+            prompt = torch.randint(1, model.config.vocab_size, (1, least + (turn + number) % 2))
+            times[backend] += generate(model, backend, prompt, 1, new_cache(model, backend, dtype))
+    row = {"dtype": dtype_name(model), "context": context}
+    row |= {f"{backend}_first_ms": 1e3 * median(times[backend]) for backend in BACKENDS}
+    return row | {"first_gain": gain(times)}
+
+
+def gain(times: dict[str, list[float]]) -> float:
+    return median(map(truediv, times["sdpa"], times["vulkan"]))
+
+
+def dtype_name(model) -> str:
+    return str(model.dtype).removeprefix("torch.")
 
 
 def main() -> None:
@@ -132,7 +159,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     # One layer makes every pipeline that the whole model needs, in a fraction of the time.
     models = smollm2(options.layers), smollm2(1)
-    rows = []
+    rows, new_lengths = [], []
     for dtype in options.dtypes:
         for model in models:
             model.to(getattr(torch, dtype))
@@ -140,6 +167,10 @@ def main() -> None:
         seconds = options.seconds / len(options.contexts)
         rows += [measure(*models, context, seconds, options) for context in options.contexts]
         results.save("generation", vk_sdpa.default_device().identity, rows)
+        new_lengths.append(
+            measure_new_lengths(models[0], min(options.contexts), options.cache_dtype)
+        )
+        results.save("new_lengths", vk_sdpa.default_device().identity, new_lengths)
 
 
 if __name__ == "__main__":
