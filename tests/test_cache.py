@@ -42,7 +42,8 @@ def test_attending_in_steps_equals_one_causal_call(route, capacity):
 
 @on_routes(Case(), only=("tiled", "matrix"))
 @pytest.mark.parametrize("masked", [False, True])
-def test_prompts_of_like_lengths_share_a_recording(route, masked):
+def test_prompts_of_like_lengths_share_a_recording(route, masked, monkeypatch):
+    monkeypatch.setattr("vk_sdpa.device.queue.SUBMISSION_SECONDS", np.inf)  # even on a slow driver
     stats, made = route.device.stats, []
     for length in (300, 300, 297, 283, 290, 301, 279):
         q, k, v = route.case.inputs(queries=length, keys=length)
@@ -52,7 +53,7 @@ def test_prompts_of_like_lengths_share_a_recording(route, masked):
         made.append(stats["recordings"] - before)
         assert route.plan.route == route.name
         assert_attention(out, q, k, v, causal=True, mask=mask)
-    assert not any(made[2:])
+    assert made[2:] == [0] * 5
 
 
 @on_routes(STEP, only=DECODE_VARIANTS)
