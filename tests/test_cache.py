@@ -45,7 +45,8 @@ def test_attending_in_steps_equals_one_causal_call(route, capacity):
 def test_prompts_of_like_lengths_share_a_recording(route, masked, monkeypatch):
     monkeypatch.setattr("vk_sdpa.device.queue.SUBMISSION_SECONDS", np.inf)  # even on a slow driver
     stats, made = route.device.stats, []
-    for length in (300, 300, 297, 283, 290, 301, 279):
+    # The first three make the recordings, and grow the buffers, that the others need.
+    for length in (283, 301, 283, 300, 297, 290, 279):
         q, k, v = route.case.inputs(queries=length, keys=length)
         mask = np.random.default_rng(length).random((length, length)) < 0.7 if masked else None
         before = stats["recordings"]
@@ -53,7 +54,7 @@ def test_prompts_of_like_lengths_share_a_recording(route, masked, monkeypatch):
         made.append(stats["recordings"] - before)
         assert route.plan.route == route.name
         assert_attention(out, q, k, v, causal=True, mask=mask)
-    assert made[2:] == [0] * 5
+    assert made[3:] == [0] * 4
 
 
 @on_routes(STEP, only=DECODE_VARIANTS)
