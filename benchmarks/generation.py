@@ -5,7 +5,8 @@ Usage: python -m benchmarks.generation [--contexts 128 2048 8192]
 The model has SmolLM2-135M's shape and random weights, and all but its attention runs on the CPU.
 Each figure is a median over `generate` calls. The backends take short turns, and a gain compares
 neighbouring ones, so that drift in the machine's speed cancels. First tokens start from a new
-cache. Later tokens go on from the prompt's cache, which is cropped back after each turn.
+cache. Later tokens go on from the prompt's cache, which is cropped back after each turn. The
+shortest context's first token is also timed at nearby lengths that were not seen before.
 """
 
 import argparse

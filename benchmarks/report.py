@@ -115,6 +115,14 @@ def generation(rows):
     return table(["Type", "Context", *first, "Tokens a second: `sdpa`", "`vulkan`", "Gain"], lines)
 
 
+def new_lengths(rows):
+    lines = [
+        [r["dtype"], r["sdpa_first_ms"], r["vulkan_first_ms"], ratio(r["first_gain"], 1)]
+        for r in rows
+    ]
+    return table(["Type", "First token, ms: `sdpa`", "`vulkan`", "Gain"], lines)
+
+
 def small(rows):
     lines = [[shape(r), r["small"], r["tiled"], ratio(r["tiled"], r["small"])] for r in rows]
     return table(["Shape", "small", "tiled", "Gain"], lines)
@@ -133,7 +141,10 @@ def selection(rows):
 
 
 # Each fills the marker of its name, from the section of its name.
-TABLES = peers, fresh, options, cold, interfaces, start, generation, small, split, selection
+TABLES = (
+    *(peers, fresh, options, cold, interfaces, start),
+    *(generation, new_lengths, small, split, selection),
+)
 
 
 def plot(rows, device):
