@@ -122,7 +122,9 @@ class KVCache:
         """
         device = self.device
         with device.lock:
-            store, length, key = self._store, self._length, self._key(kind)
+            store, length = self._store, self._length
+            held = store.layout if store else (self._allocator, self.batch, self._dtypes)
+            key = (kind, held, length.bit_length()) if kind else None  # one for each size of bucket
             step = self.last_step = filed_under(device, key)
             if step is None or (length := length + step.new_tokens) not in step.lengths:
                 return self._new_step(key, arrays, options)
@@ -225,11 +227,6 @@ class KVCache:
             if self._store and indices != list(range(self.batch)):
                 self._store = self._rebuilt(batch, self._length, rows=indices)
             self.batch = batch
-
-    def _key(self, kind: Hashable) -> Key | None:
-        """What the next step is filed under. There is one for each size of bucket."""
-        held = self._store.layout if self._store else (self._allocator, self.batch, self._dtypes)
-        return (kind, held, self._length.bit_length()) if kind else None
 
     def _new_step(self, key: Key | None, arrays: dict[str, Any], options: dict[str, Any]) -> Any:
         """Checks and runs a step, and files it under `key` if the next may be like it."""
