@@ -12,7 +12,6 @@ import numpy as np
 
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import Device
-from vk_sdpa.device.launch import Resident
 from vk_sdpa.device.shards import Shard, joined
 from vk_sdpa.errors import LimitError
 from vk_sdpa.planning.numbers import even_share, round_up
@@ -25,7 +24,7 @@ Dtypes = tuple[DType, DType]
 Views = tuple[View, View]
 
 
-class Store(Resident):
+class Store(dict[str, DeviceArray]):
     """k and v, and k_scale and v_scale where they are int8. Empty until a cache's first append."""
 
     __slots__ = ("layout",)
@@ -66,7 +65,7 @@ class Layout:
         if self.starts_as_zeros:
             for array in store.values():
                 device.copy(np.broadcast_to(np.zeros((), array.dtype), array.shape), array)
-        store.layout, store.last_launch = self, None
+        store.layout = self
         return store
 
 

@@ -1,19 +1,17 @@
-"""Commands bound to a workspace and to the caller's device arrays, and what gets recorded."""
+"""A workspace joined with the caller's device arrays, and what gets recorded."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import starmap
-from typing import TYPE_CHECKING
-from weakref import ref
+from typing import TYPE_CHECKING, Any
 
-from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.memory import Buffer
 from vk_sdpa.device.pacing import Run
 from vk_sdpa.device.pipelines import Pipelines
 from vk_sdpa.device.workspace import IDLE_BUFFER, Transfer, Workspace
 from vk_sdpa.planning.job import JOB_BYTES
-from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Binding, Commands
+from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Binding
 from vk_sdpa.planning.space import BINDING_ALIGNMENT
 
 if TYPE_CHECKING:
@@ -27,33 +25,12 @@ EVERYTHING = KERNELS_AND_COPIES[0] | 0x4000, KERNELS_AND_COPIES[1] | 0x2000
 BOUND_BYTES = {PARAMETERS_BUFFER: JOB_BYTES, STATUS_BUFFER: 8}  # kernels never write FINISHED
 
 
-class Resident(dict[str, DeviceArray]):
-    """Arrays that call after call uses together, so that looking up their launch can be skipped."""
-
-    __slots__ = ("last_launch",)
-    last_launch: ref[Launch] | None  # whoever fills the arrays in sets it to None
-
-
 class Launch:
-    __slots__ = (
-        "__weakref__",
-        "_buffers",
-        "commands",
-        "recording_key",
-        "sequence",
-        "uses",
-        "workspace",
-    )
-
-    def __init__(
-        self, commands: Commands, workspace: Workspace, resident: Mapping[str, Buffer]
-    ) -> None:
-        self.commands, self.workspace = commands, workspace
-        self._buffers = {**resident, **workspace.buffers}
+    def __init__(self, workspace: Workspace, arrays: Mapping[str, Any]) -> None:
+        resident = {name: arrays[name].buffer for name in workspace.commands.resident}
+        self.workspace = workspace
+        self._buffers: dict[str, Buffer] = resident | workspace.buffers
         self.uses = {*resident.values(), *workspace.uses}
-        # Launches that agree on this record the same commands.
-        self.recording_key = workspace.recording_key, *resident.items()
-        self.sequence: Sequence | None = None  # once it is known to run whole
 
     def record_transfers(self, sequence: Sequence, transfers: list[Transfer]) -> None:
         if transfers:

@@ -10,16 +10,16 @@ from functools import lru_cache
 from itertools import pairwise
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import ref
+from weakref import WeakValueDictionary
 
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
-from vk_sdpa.device.launch import KERNELS, Launch, Resident
+from vk_sdpa.device.launch import KERNELS, Launch
 from vk_sdpa.device.memory import Buffer, Lease, Memory
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
 from vk_sdpa.device.staging import Window
-from vk_sdpa.device.workspace import REFUSED, Workspace
+from vk_sdpa.device.workspace import REFUSED, Script, Workspace
 from vk_sdpa.errors import DeviceError
 from vk_sdpa.planning.info import DeviceInfo
 from vk_sdpa.planning.plan import Commands
@@ -27,7 +27,7 @@ from vk_sdpa.planning.plan import Commands
 if TYPE_CHECKING:
     from vk_sdpa.device._kompute import Manager, Sequence
 
-MAX_LAUNCHES = 512
+MAX_KEPT = 512  # workspaces, and as many recordings
 POLL_MICROSECONDS = 2000  # waking from a blocked wait costs as much as a short call does
 # The FLOP/s that a kernel is trusted with until it has been timed.
 CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
@@ -56,9 +56,9 @@ class Queue:
         self._plausible_speed = info.cores * (SOFTWARE_CORE_SPEED if software else CORE_SPEED)
         self._poll = 0 if software else POLL_MICROSECONDS  # a software device needs the core
         self._tick = physical.report["timestampPeriod"] * 1e-9
-        self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_LAUNCHES)
-        self._launches: Bounded[Hashable, Launch] = Bounded(MAX_LAUNCHES)
-        self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_LAUNCHES)
+        self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_KEPT)
+        self._scripts: WeakValueDictionary[Hashable, Script] = WeakValueDictionary()
+        self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_KEPT)
 
     def lease(self, size: int) -> Lease:
         return self.memory.lease(size)
@@ -67,16 +67,16 @@ class Queue:
         """False if an append met a value that the cache cannot hold."""
         if not commands.stages:
             return True
-        launch = self._launch(commands, arrays)
-        launch.workspace.uploads.write(arrays)
-        accepted = self._execute(launch, kv_len, None)
-        launch.workspace.downloads.read(arrays)
+        workspace = self._workspaces.get(commands) or self._new_workspace(commands)
+        workspace.uploads.write(arrays)
+        accepted = self._execute(workspace, arrays, kv_len, None)
+        workspace.downloads.read(arrays)
         return accepted
 
     def rerun(
         self,
         commands: Commands,
-        resident: Resident,
+        store: Mapping[str, Any],
         inputs: tuple[Any, ...],
         kv_len: int,
         meanwhile: Chore,
@@ -85,13 +85,9 @@ class Queue:
 
         Returns where its result lies until the next call, or None if the append was refused.
         """
-        launch = resident.last_launch() if resident.last_launch else None
-        if launch is None or launch.commands is not commands:
-            launch = self._launch(commands, resident)
-            resident.last_launch = ref(launch)
-        workspace = launch.workspace
+        workspace = self._workspaces.get(commands) or self._new_workspace(commands)
         workspace.uploads.write_step(inputs)
-        accepted = self._execute(launch, kv_len, meanwhile)
+        accepted = self._execute(workspace, store, kv_len, meanwhile)
         return workspace.downloads.windows["out"] if accepted else None
 
     def timer(
@@ -109,9 +105,9 @@ class Queue:
         timed = stages if by_stage else [[run for runs in stages for run in runs]]
 
         @lru_cache(1)
-        def recorded(launch: Launch) -> Sequence:
-            sequence = self._manager.sequence(1 + len(timed))
-            launch.record_transfers(sequence, launch.workspace.sends)
+        def recorded(workspace: Workspace) -> Sequence:
+            launch, sequence = Launch(workspace, arrays), self._manager.sequence(1 + len(timed))
+            launch.record_transfers(sequence, workspace.sends)
             sequence.stamp()
             for runs in timed:
                 launch.record_runs(sequence, runs * repeats, self.pipelines)
@@ -120,10 +116,10 @@ class Queue:
             return sequence
 
         def measure() -> list[float]:
-            launch = self._launch(commands, arrays)
-            launch.workspace.uploads.write(arrays)
-            launch.workspace.begin(kv_len)
-            sequence = recorded(launch)
+            workspace = self._workspaces.get(commands) or self._new_workspace(commands)
+            workspace.uploads.write(arrays)
+            workspace.begin(kv_len)
+            sequence = recorded(workspace)
             try:
                 sequence.submit()
             finally:  # even after Ctrl-C, since its buffers must outlive the work
@@ -133,29 +129,18 @@ class Queue:
 
         return measure
 
-    def _launch(self, commands: Commands, arrays: Mapping[str, Any]) -> Launch:
-        key: tuple[Any, ...] = (commands,)
-        for name in commands.resident:
-            key += (arrays[name].buffer,)
-        launch = self._launches.get(key)
-        if launch is None:
-            if commands not in self._workspaces:
-                self._workspaces[commands] = Workspace(commands, self.memory)
-            resident = dict(zip(commands.resident, key[1:], strict=True))
-            launch = self._launches[key] = Launch(commands, self._workspaces[commands], resident)
-            if launch.workspace.runs_whole and (
-                found := self._recordings.get(launch.recording_key)
-            ):
-                launch.sequence = found.sequence
-        return launch
+    def _new_workspace(self, commands: Commands) -> Workspace:
+        workspace = self._workspaces[commands] = Workspace(commands, self.memory)
+        return workspace
 
-    def _execute(self, launch: Launch, kv_len: int, meanwhile: Chore | None) -> bool:
-        workspace = launch.workspace
+    def _execute(
+        self, workspace: Workspace, arrays: Mapping[str, Any], kv_len: int, meanwhile: Chore | None
+    ) -> bool:
         workspace.begin(kv_len)
-        if launch.sequence:
-            self._submit(workspace, launch.sequence, meanwhile)
+        if recording := self._recordings.get(workspace.recording_key(arrays)):
+            self._submit(workspace, recording.sequence, meanwhile)
         else:
-            self._run_paced(launch)
+            self._run_paced(workspace, arrays)
             if meanwhile:  # not sooner, or the pacer would count its time as the device's
                 meanwhile()
         if self.memory.needs_trim or self.memory.ended:
@@ -164,23 +149,23 @@ class Queue:
         self._stats["bytes_downloaded"] += workspace.downloads.bytes
         return not workspace.status[REFUSED]
 
-    def _run_paced(self, launch: Launch) -> None:
-        whole = whole_runs(launch.commands)
+    def _run_paced(self, workspace: Workspace, arrays: Mapping[str, Any]) -> None:
+        commands, launch = workspace.commands, Launch(workspace, arrays)
+        whole = whole_runs(commands)
         if self.pacer.seconds(whole) <= SUBMISSION_SECONDS:
-            if launch.recording_key not in self._recordings:
-                padded = replace(launch.commands, stages=launch.commands.recorded_stages)
-                recording = self._record(launch, whole_runs(padded), sends=True, fetches=True)
-                self._recordings[launch.recording_key] = Recording(recording, launch.uses)
-            sequence = self._recordings[launch.recording_key].sequence
-            self._submit_timed(launch, sequence, whole)
-            launch.sequence, launch.workspace.runs_whole = sequence, True
+            workspace.script = self._scripts.setdefault(workspace.recorded(), Script())
+            key = workspace.recording_key(arrays)
+            if key not in self._recordings:
+                padded = whole_runs(replace(commands, stages=commands.recorded_stages))
+                sequence = self._record(launch, padded, sends=True, fetches=True)
+                self._recordings[key] = Recording(sequence, launch.uses)
+            self._submit_timed(workspace, self._recordings[key].sequence, whole)
             return
-        for number, runs in enumerate(self.pacer.submissions(launch.commands)):
-            self._submit_timed(
-                launch, self._record(launch, runs, sends=number == 0, fetches=False), runs
-            )
-        if launch.workspace.fetches:
-            self._submit(launch.workspace, self._record(launch, [], sends=False, fetches=True))
+        for number, runs in enumerate(self.pacer.submissions(commands)):
+            sequence = self._record(launch, runs, sends=number == 0, fetches=False)
+            self._submit_timed(workspace, sequence, runs)
+        if workspace.fetches:
+            self._submit(workspace, self._record(launch, [], sends=False, fetches=True))
 
     def _record(self, launch: Launch, runs: list[Run], *, sends: bool, fetches: bool) -> Sequence:
         sequence = self._manager.sequence(0)
@@ -188,10 +173,10 @@ class Queue:
         self._stats["recordings"] += 1
         return sequence
 
-    def _submit_timed(self, launch: Launch, sequence: Sequence, runs: list[Run]) -> None:
+    def _submit_timed(self, workspace: Workspace, sequence: Sequence, runs: list[Run]) -> None:
         start = perf_counter()
-        self._submit(launch.workspace, sequence)
-        ceiling = self._plausible_speed if launch.commands.may_skip_work else math.inf
+        self._submit(workspace, sequence)
+        ceiling = self._plausible_speed if workspace.commands.may_skip_work else math.inf
         self.pacer.observe(runs, perf_counter() - start, ceiling)
 
     def _submit(
@@ -212,6 +197,6 @@ class Queue:
             )
 
     def _forget(self, buffer: Buffer) -> None:
-        for kept in self._workspaces, self._launches, self._recordings:
+        for kept in self._workspaces, self._recordings:
             for key in [key for key, user in kept.items() if buffer in user.uses]:
                 del kept[key]

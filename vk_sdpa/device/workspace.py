@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vk_sdpa.device.memory import Buffer, Memory, Place, size_class
 from vk_sdpa.device.staging import Staging
@@ -24,10 +25,15 @@ class Transfer(NamedTuple):
     size: int
 
 
+class Script:
+    """Stands for a value of `Workspace.recorded`, which is too slow to compare in every call."""
+
+
 class Workspace:
     """It holds none of the caller's arrays, so all the layers of a model share one."""
 
     def __init__(self, commands: Commands, memory: Memory) -> None:
+        self.commands = commands
         self.buffers = {STATUS_BUFFER: memory.borrow(STATUS_BUFFER, Place.HOST, 12)}
         self.buffers[IDLE_BUFFER] = memory.borrow(
             IDLE_BUFFER, Place.DEVICE, len(BINDINGS) * BINDING_ALIGNMENT
@@ -78,14 +84,24 @@ class Workspace:
         self.downloads = Staging(commands.downloads, host_side)
         self.is_brief = commands.is_light and self.uploads.is_small and self.downloads.is_small
         self.mark = STARTED if self.is_brief else FINISHED
-        self.runs_whole = False  # set once the pacer has let it go in one submission
-        self.recording_key = (
-            commands.recorded_stages,
+        self.script: Script | None = None  # once the pacer has let it go in one submission
+
+    def recorded(self) -> Hashable:
+        """All that a recording of a whole call depends on, but for the caller's device arrays."""
+        return (
+            self.commands.recorded_stages,
+            self.commands.resident,
             self.mark,
             *self.buffers.items(),
             *self.sends,
             *self.fetches,
         )
+
+    def recording_key(self, arrays: Mapping[str, Any]) -> Hashable:
+        key: tuple[object, ...] = (self.script,)
+        for name in self.commands.resident:
+            key += (arrays[name].buffer,)
+        return key
 
     def begin(self, kv_len: int) -> None:
         """Writes a call's parameters. Other workspaces share these buffers."""
