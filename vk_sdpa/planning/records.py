@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from vk_sdpa.planning.config import Config
@@ -34,7 +35,7 @@ WEIGHTS = {
 }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Criteria:
     """A row applies if it meets every criterion that it sets."""
 
@@ -56,21 +57,23 @@ class Criteria:
     def score(self, facts: Facts) -> int | None:
         """None if the row does not apply."""
         total = 0
-        for field in fields(self):
-            wanted, found = getattr(self, field.name), facts[field.name]
-            if wanted is None:
-                continue
+        for name, wanted in self._set:
+            found = facts[name]
             if isinstance(wanted, tuple):
                 met = wanted[0] <= found <= (wanted[1] or found)
-            elif field.name == "architecture":
+            elif name == "architecture":
                 met = f"{found}/".startswith(f"{wanted}/")
                 total += wanted.count("/")
             else:
                 met = wanted == found
             if not met:
                 return None
-            total += WEIGHTS[field.name]
+            total += WEIGHTS[name]
         return total
+
+    @cached_property
+    def _set(self) -> list[tuple[str, Any]]:
+        return [(name, wanted) for name, wanted in vars(self).items() if wanted is not None]
 
 
 Facts = dict[str, Any]

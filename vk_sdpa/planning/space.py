@@ -41,10 +41,13 @@ class Operand(NamedTuple):
 
     def reach(self, sizes: Shape) -> tuple[int, int]:
         """Bytes below and above a region's first element that it touches."""
-        moves = [step * (n - 1) for step, n in zip(self.strides, sizes, strict=True) if n]
-        moves.append(self.column * max(self.channels - 1, 0))
-        below, above = sum(m for m in moves if m < 0), sum(m for m in moves if m > 0)
-        return below * self.itemsize, (above + 1) * self.itemsize
+        below, above = 0, 1
+        for step, n in zip((*self.strides, self.column), (*sizes, self.channels), strict=True):
+            if n > 1 and step < 0:
+                below += step * (n - 1)
+            elif n > 1:
+                above += step * (n - 1)
+        return below * self.itemsize, above * self.itemsize
 
     def first(self, region: Region) -> int:
         """The offset of a region's first element."""
@@ -77,11 +80,10 @@ class Space:
                 {n: op for n, op in self.operands.items() if op.view.buffer == buffer}
             )
 
-    def shrink(self, axes: Iterable[int], cost: Callable[[Shape], int], budget: int) -> None:
+    def shrink(self, axes: Sequence[int], cost: Callable[[Shape], int], budget: int) -> None:
         """Shortens regions along each axis in turn, until the cost of one is within `budget`."""
-        for axis in axes:
-            while cost(tuple(self.steps)) > budget and self._halve(axis):
-                pass
+        while cost(tuple(self.steps)) > budget and any(map(self._halve, axes)):
+            pass
 
     def _halve(self, axis: int) -> bool:
         """Makes the ranges on `axis` about half as long, if they can be shorter."""
@@ -106,13 +108,14 @@ class Space:
 
     def row_regions(self) -> Iterator[Region]:
         """Ranges over every axis but the keys."""
+        check_count(self.sizes, self.steps)
         return product(*map(self._ranges, range(len(self.sizes) - 1)))
 
     def key_ranges(self) -> list[range]:
+        check_count(self.sizes, self.steps)
         return self._ranges(KEY) or [range(0)]
 
     def _ranges(self, axis: int) -> list[range]:
-        check_count(self.sizes, self.steps)
         size, step = self.sizes[axis], self.steps[axis]
         return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
@@ -126,9 +129,11 @@ class Space:
         sizes = tuple(map(len, region))
         roles |= {name: name for name in names if name in self.operands}
         operands = {role: self.operands[name] for role, name in roles.items()}
+        extents = {name: (op.first(region), *op.reach(sizes)) for name, op in operands.items()}
         bindings: dict[int, Binding] = {}
         for name, operand in operands.items():
-            lowest = operand.first(region) * operand.itemsize + operand.reach(sizes)[0]
+            first, below, _ = extents[name]
+            lowest = first * operand.itemsize + below
             slot = BINDING_OF[name]
             start = max(lowest, 0) // BINDING_ALIGNMENT * BINDING_ALIGNMENT
             binding = Binding(operand.view.buffer, start if operand.view.size else 0)
@@ -136,9 +141,10 @@ class Space:
 
         job = _shape_fields(sizes)
         for name, operand in operands.items():
-            offset = operand.first(region) - bindings[BINDING_OF[name]].start // operand.itemsize
+            first, _, above = extents[name]
+            offset = first - bindings[BINDING_OF[name]].start // operand.itemsize
             # Operands that share a binding but not their strides drift apart from range to range.
-            end = offset * operand.itemsize + operand.reach(sizes)[1]
+            end = offset * operand.itemsize + above
             if operand.view.size and end > self._limit + BINDING_ALIGNMENT:
                 raise TooLarge(
                     f"{name} lies {end:,} bytes into a binding, and the device binds "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -71,10 +72,9 @@ class View(NamedTuple):
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
 
     @property
-    def moving_axes(self) -> list[int]:
+    def moving_axes(self) -> Shape:
         """The axes that step through memory, from the smallest step to the largest."""
-        axes = [axis for axis, n in enumerate(self.shape) if n > 1 and self.strides[axis]]
-        return sorted(axes, key=lambda axis: (abs(self.strides[axis]), -axis))
+        return _moving_axes(self.shape, self.strides)
 
     @property
     def transposed(self) -> bool:
@@ -107,7 +107,7 @@ class View(NamedTuple):
         """
         axes, last = self.moving_axes, len(self.shape) - 1
         if not self.transposed and self.shape and (last in axes or self.shape[last] == 1):
-            axes = [last, *(axis for axis in axes if axis != last)]
+            axes = (last, *(axis for axis in axes if axis != last))
         strides, step = [0] * len(self.shape), 1
         for axis in axes:
             strides[axis] = step
@@ -131,3 +131,9 @@ class View(NamedTuple):
         shape.insert(position, 1)
         strides.insert(position, 0)
         return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+
+@lru_cache  # a plan asks dozens of times about a few views
+def _moving_axes(shape: Shape, strides: Shape) -> Shape:
+    axes = [axis for axis, n in enumerate(shape) if n > 1 and strides[axis]]
+    return tuple(sorted(axes, key=lambda axis: (abs(strides[axis]), -axis)))
