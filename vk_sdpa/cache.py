@@ -238,7 +238,8 @@ class KVCache:
         kept_or_made_store = store and (store is old_store or not old_store)
         if key and kept_or_made_store and (plan := repeatable_plan(request, arrays, options)):
             lengths = range(shortest_in_bucket(length), plan.problem.kv_len + 1)
-            self.device.plans[key] = Step(key, plan, length - old_length, lengths, store.layout)
+            step = Step(key, plan, length - old_length, lengths, store.layout)
+            self.last_step = self.device.plans[key] = step
         return request.results()
 
     def _request(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Request, Store]:
