@@ -12,7 +12,7 @@ HEAD_DIM = json.loads((SPIRV / "manifest.json").read_text())["constants"]["HEAD_
 
 
 class Driver:
-    """Counts `tensor`, `algorithm`, `sequence`, `submit` and `wait`, and replaces chosen calls."""
+    """Counts and replaces calls: `tensor`, `algorithm`, `sequence`, `event`, `submit`, `wait`."""
 
     def __init__(self):
         self.calls = Counter()
@@ -69,6 +69,9 @@ class _Sequence(_Wrapper):
     def dispatch(self, algorithm, bindings, groups, *others):
         self._driver.grids.append(groups)
         self._real.dispatch(algorithm, bindings, groups, *others)
+
+    def end_with_event(self):
+        self._driver.call("event", self._real.end_with_event)
 
     def submit(self):
         self._driver.call("submit", self._real.submit)

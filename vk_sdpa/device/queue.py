@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 MAX_KEPT = 512  # workspaces, and as many recordings
 POLL_MICROSECONDS = 2000  # waking from a blocked wait costs as much as a short call does
+SUBMITS_PER_BLOCKED_WAIT = 1024  # after an event, a driver may not yet free what it has queued
 # The FLOP/s that a kernel is trusted with until it has been timed.
 CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 # And the most that one core is believed to reach, on work that may be partly skipped.
@@ -55,6 +56,8 @@ class Queue:
         self.pacer = Pacer(CAUTIOUS_SOFTWARE_SPEED if software else CAUTIOUS_SPEED)
         self._plausible_speed = info.cores * (SOFTWARE_CORE_SPEED if software else CORE_SPEED)
         self._poll = 0 if software else POLL_MICROSECONDS  # a software device needs the core
+        # There a fence raises an interrupt, which stalls one of the model's threads for 45 µs.
+        self._avoids_fences = info.vendor == "nvidia"
         self._tick = physical.report["timestampPeriod"] * 1e-9
         self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_KEPT)
         self._scripts: WeakValueDictionary[Hashable, Script] = WeakValueDictionary()
@@ -158,6 +161,8 @@ class Queue:
             if key not in self._recordings:
                 padded = whole_runs(replace(commands, stages=commands.recorded_stages))
                 sequence = self._record(launch, padded, sends=True, fetches=True)
+                if workspace.is_brief and self._avoids_fences:
+                    sequence.end_with_event()
                 self._recordings[key] = Recording(sequence, launch.uses)
             self._submit_timed(workspace, self._recordings[key].sequence, whole)
             return
@@ -183,13 +188,14 @@ class Queue:
         self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
     ) -> None:
         workspace.status[workspace.mark] = 0
+        poll = self._poll if self._stats["submits"] % SUBMITS_PER_BLOCKED_WAIT else 0
         try:
             sequence.submit()
             self._stats["submits"] += 1
             if meanwhile:
                 meanwhile()
         finally:
-            sequence.wait(self._poll)
+            sequence.wait(poll)
         if not workspace.status[workspace.mark]:
             raise DeviceError(
                 f"the driver of {self._info.name} dropped the work without an error, as some do "

@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <kompute/Manager.hpp>
+#include <mutex>
 #include <utility>
 
 #include "describe.hpp"
@@ -15,12 +16,21 @@
 struct Context {
   kp::Manager manager{kp::Manager::InstanceOnly{}};
   vk::UniquePipelineCache cache;
-  vk::UniqueFence fence;  // sequences run one at a time
+  vk::UniqueFence fence;  // sequences run one at a time,
+  vk::UniqueEvent event;  // and each signals one of these
+  std::mutex queue_lock;  // a sequence may die on any thread
+  bool has_unfenced_work = false;
   Descriptors descriptors;
   std::shared_ptr<kp::Tensor> placeholder;  // an Algorithm counts its bindings in Tensors
 
   vk::Device device() const { return *manager.getVkDevice(); }
   vk::PhysicalDevice physical(uint32_t index) const { return manager.listDevices().at(index); }
+
+  void settle() {
+    std::lock_guard held(queue_lock);
+    if (has_unfenced_work) device().waitIdle();
+    has_unfenced_work = false;
+  }
 };
 
 // Each object keeps the device alive, so Python may drop them in any order.
@@ -34,6 +44,15 @@ using Tensor = Owned<kp::Tensor>;
 using Algorithm = Owned<kp::Algorithm>;
 struct Sequence : Owned<kp::Sequence> {
   std::vector<std::shared_ptr<Command>> pending;
+  vk::Event event;  // if it ends by setting that, in place of the fence
+
+  // An event tells that the results are there, but not that the driver is done with the commands.
+  ~Sequence() {
+    try {
+      if (event) context->settle();
+    } catch (const vk::SystemError&) {  // a lost device runs nothing
+    }
+  }
 
   // Kompute takes a timestamp after each operation, so commands reach it in batches.
   void flush() { object->record(std::make_shared<Batch>(std::exchange(pending, {}))); }
@@ -89,17 +108,35 @@ static nb::dict statistics(const Algorithm& self) {
   return report;
 }
 
+static void end_with_event(Sequence& self) {
+  Context& context = *self.context;
+  if (!context.event) context.event = context.device().createEventUnique({});
+  self.event = *context.event;
+  self.pending.push_back(std::make_shared<SetEvent>(self.event));
+  self.object->useNoFence();
+}
+
 static void submit(Sequence& self) {
   if (!self.pending.empty()) self.flush();
+  std::lock_guard held(self.context->queue_lock);
+  if (self.event) {
+    self.context->device().resetEvent(self.event);
+    self.context->has_unfenced_work = true;
+  }
   self.object->evalAsync();
 }
 
 static void await(Sequence& self, uint32_t poll_microseconds) {
   using Clock = std::chrono::steady_clock;
   auto deadline = Clock::now() + std::chrono::microseconds(poll_microseconds);
+  vk::Device device = self.context->device();
   while (Clock::now() < deadline)
-    if (self.object->poll()) return;
-  self.object->evalAwait();
+    if (self.event ? device.getEventStatus(self.event) == vk::Result::eEventSet : self.object->poll())
+      return;
+  if (self.event)
+    self.context->settle();
+  else
+    self.object->evalAwait();
 }
 
 NB_MODULE(_kompute, module) {
@@ -144,6 +181,7 @@ NB_MODULE(_kompute, module) {
            [](Sequence& self, Scope before, Scope after) {
              self.pending.push_back(std::make_shared<Barrier>(before, after));
            })
+      .def("end_with_event", &end_with_event)
       .def("stamp", &Sequence::flush)
       .def("timestamps", [](Sequence& self) { return self.object->getTimestamps(); })
       .def("submit", &submit, nb::call_guard<nb::gil_scoped_release>())
@@ -175,6 +213,6 @@ NB_MODULE(_kompute, module) {
         self->manager.clear();
         auto sequence = self->manager.sequence(0, timestamps);
         sequence->setFence(*self->fence);
-        return Sequence{{self, sequence}, {}};
+        return new Sequence{{self, sequence}, {}, {}};
       });
 }

@@ -61,6 +61,15 @@ struct Fill : Command {
   }
 };
 
+struct SetEvent : Command {
+  vk::Event event;
+
+  explicit SetEvent(vk::Event event) : event(event) {}
+  void record(const vk::CommandBuffer& commands) override {
+    commands.setEvent(event, vk::PipelineStageFlagBits::eAllCommands);
+  }
+};
+
 // Hands out descriptor sets from a few large pools, since a pool is an allocation in the driver.
 // A pool is destroyed with the last of its sets.
 class Descriptors {
