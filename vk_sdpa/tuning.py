@@ -34,11 +34,7 @@ Records = dict[tuple[str, Case], Record]  # by device identity and bucket
 
 
 def location() -> Path:
-    return _location(os.environ.get("VK_SDPA_TUNING"))
-
-
-@lru_cache(1)
-def _location(named: str | None) -> Path:
+    named = os.environ.get("VK_SDPA_TUNING")
     return Path(named or platformdirs.user_config_path("vk_sdpa") / "tuning.json").expanduser()
 
 

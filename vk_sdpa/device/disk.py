@@ -20,7 +20,7 @@ class DiskCache:
     def __init__(self, identity: str) -> None:
         digest = hashlib.sha256(f"{identity} {shader_digest()}".encode()).hexdigest()
         self._folder = cache_folder() / digest[:16]
-        # Small files stay in memory too, so that a verdict holds where the folder is read-only.
+        # Small and missing files are remembered, so a verdict holds where the folder is read-only.
         self._known: Bounded[str, bytes] = Bounded(MAX_KNOWN_FILES)
 
     def read(self, name: str) -> bytes:
@@ -30,7 +30,7 @@ class DiskCache:
         try:
             stored = (self._folder / name).read_bytes()
         except OSError:
-            return b""
+            return self._remember(name, b"")
         digest, data = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
         return self._remember(name, data) if hashlib.sha256(data).digest() == digest else b""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -57,7 +57,7 @@ class Criteria:
     def score(self, facts: Facts) -> int | None:
         """None if the row does not apply."""
         total = 0
-        for name, wanted in self._set:
+        for name, wanted in self._wanted:
             found = facts[name]
             if isinstance(wanted, tuple):
                 met = wanted[0] <= found <= (wanted[1] or found)
@@ -72,8 +72,9 @@ class Criteria:
         return total
 
     @cached_property
-    def _set(self) -> list[tuple[str, Any]]:
-        return [(name, wanted) for name, wanted in vars(self).items() if wanted is not None]
+    def _wanted(self) -> list[tuple[str, Any]]:
+        every = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return [(name, wanted) for name, wanted in every if wanted is not None]
 
 
 Facts = dict[str, Any]

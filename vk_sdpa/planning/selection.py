@@ -48,18 +48,17 @@ def choose(
     if forced:
         scored = list(_forcing(forced, scored))
 
-    candidates, best = [], None
+    candidates = []
     for record, score in scored:
         try:
             tiling = routes.tile(problem, device, record.use)
-            if best is None:  # a verdict may have to be read from disk
-                require(not is_broken(tiling), "this driver computes it wrongly")
-                best = record, tiling
+            require(not is_broken(tiling), "this driver computes it wrongly")
             candidates.append(Candidate(record, score, tiling))
         except UnsupportedConfig as objection:
             candidates.append(Candidate(record, score, None, str(objection)))
-    if best:
-        return Choice(*best, tuple(candidates))
+    for candidate in candidates:
+        if candidate.tiling:
+            return Choice(candidate.record, candidate.tiling, tuple(candidates))
     raise UnsupportedConfig(
         f"config {str(forced or candidates[-1].record.use)!r} cannot run ({problem}) on "
         f"{device.name}: {candidates[-1].objection}."
