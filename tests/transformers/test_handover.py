@@ -55,6 +55,12 @@ def test_a_layers_first_step_is_guessed_from_the_layer_before():
     assert prompt(after_a_known_prompt(), 1, scaling=0.7) == 2
 
 
+def test_the_step_of_a_new_length_is_guessed_from_the_second_layer_on(device):
+    device.plans.clear()
+    prompt(cache := new_cache(), 0)
+    assert prompt(cache, 1, scaling=0.7) == 2
+
+
 @pytest.mark.parametrize(
     "change", [{"batch": 1}, {"tokens": 300}, {"dim": 8}, {"dtype": torch.float16}], ids=str
 )
@@ -97,7 +103,8 @@ def test_a_cache_keeps_no_graph():
     assert k() is None
 
 
-def test_a_long_prompt_is_not_guessed():
+def test_a_long_prompt_is_not_guessed(monkeypatch):
+    monkeypatch.setattr("vk_sdpa.planning.plan.MAX_LIGHT_FLOPS", 1e8)
     cache = after_a_known_prompt(tokens=600)
     cache.update(*torch.randn(2, 2, 2, 600, 16), 1)
     assert cache.layers[1].store.last_step is None

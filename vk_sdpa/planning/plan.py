@@ -18,7 +18,7 @@ PARAMETERS_BUFFER, SCRATCH_BUFFER, STATUS_BUFFER = "parameters", "scratch", "sta
 EXTRAS_BUFFER = "extras"
 STEP_INPUTS = "q", "new_k", "new_v"  # all that a plain step of a cache uploads
 PRINTED_DISPATCHES = 12
-MAX_LIGHT_FLOPS = 1e8  # milliseconds on the slowest GPU
+MAX_LIGHT_FLOPS = 5e8  # 25 ms at a slow GPU's 20 GFLOP/s
 
 
 class Binding(NamedTuple):
