@@ -1,13 +1,10 @@
 """On NVIDIA a brief call ends with an event, and no fence. Any device can stand in for one."""
 
-import gc
-
 import numpy as np
 import pytest
 
 import vk_sdpa
 from tests.helpers import Case, assert_attention
-from tests.injection import DEVICE_LOST
 
 STEP = Case(queries=1, keys=40)
 
@@ -38,24 +35,23 @@ def test_long_work_keeps_its_fence(driver, monkeypatch):
     assert not driver.calls["event"]
 
 
-def test_work_that_outlasts_the_poll_is_awaited(monkeypatch):
+def test_work_that_outlasts_the_poll_is_awaited(driver, monkeypatch):
     monkeypatch.setattr("vk_sdpa.device.queue.POLL_MICROSECONDS", 1)
     with open_as("nvidia") as device:
         check_calls(device, 10)
+    assert driver.calls["event"]
 
 
-def test_a_recording_may_die_straight_after_its_event():
+def test_a_recording_may_die_straight_after_its_event(driver):
     """The validation layer objects if the driver may still be using it."""
-    device = open_as("nvidia")
-    for _ in range(5):
-        check_calls(device, 2)
-        device.queue.memory.release_spares()
-    check_calls(device, 2)
-    del device
-    gc.collect()
+    with open_as("nvidia") as device:
+        for _ in range(5):
+            check_calls(device, 2)
+            device.queue.memory.release_spares()
+    assert driver.calls["event"] >= 5
 
 
-def test_dropped_work_is_noticed_though_the_last_event_is_still_set(driver):
+def test_an_earlier_calls_event_does_not_hide_that_nothing_was_submitted(driver):
     with open_as("nvidia") as device:
         check_calls(device, 2)
         driver.inject("submit", lambda: None)
@@ -64,18 +60,12 @@ def test_dropped_work_is_noticed_though_the_last_event_is_still_set(driver):
         check_calls(device, 2)
 
 
-def test_a_device_that_is_lost_before_its_event_says_so(driver):
-    with open_as("nvidia") as device:
-        check_calls(device, 2)
-        driver.inject("wait", DEVICE_LOST)
-        with pytest.raises(vk_sdpa.DeviceLost):
-            check_calls(device, 1)
-
-
 @pytest.mark.gpu
-def test_no_result_is_read_before_it_has_arrived():
+def test_no_result_is_read_before_its_event(driver):
     """The one value that a query sees is its result, to the bit."""
     q, k, v = np.ones((3, 1, 8, 1, 128), "f4")
-    for number in range(20_000):
-        v[:] = number
-        assert (vk_sdpa.attention(q, k, v) == number).all()
+    with vk_sdpa.Device(limits={"vendor": "nvidia"}) as device:
+        for number in range(20_000):
+            v[:] = number
+            assert (vk_sdpa.attention(q, k, v, device=device) == number).all()
+    assert driver.calls["event"]

@@ -16,8 +16,9 @@
 struct Context {
   kp::Manager manager{kp::Manager::InstanceOnly{}};
   vk::UniquePipelineCache cache;
-  vk::UniqueFence fence;  // sequences run one at a time,
-  vk::UniqueEvent event;  // and each signals one of these
+  // Sequences run one at a time, so they share the fence and the event that tell of their end.
+  vk::UniqueFence fence;
+  vk::UniqueEvent event;
   std::mutex queue_lock;  // a sequence may die on any thread
   bool has_unfenced_work = false;
   Descriptors descriptors;
