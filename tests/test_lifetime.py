@@ -120,6 +120,22 @@ def test_use_after_fork_raises_and_the_parent_goes_on():
     assert run_python(OPENING + script).stdout.count("'spawn'") == 2
 
 
+@pytest.mark.parametrize("ending", ["device.close()", "del device"])
+def test_an_ended_device_leaves_nothing_for_a_forked_child_to_collect(ending):
+    script = f"""
+    import gc, weakref
+
+    gc.disable()
+    device = vk_sdpa.Device(0)
+    vk_sdpa.attention(x, x, x, device=device)
+    owners = device.queue, device.queue.pipelines.get, *device.queue.memory.buffers
+    owners = list(map(weakref.ref, owners))
+    {ending}
+    print(len(owners) > 2, [owner() for owner in owners if owner()])
+    """
+    assert run_python(OPENING + script).stdout.endswith("True []\n")
+
+
 def test_objects_may_die_in_any_order_or_outlive_the_interpreter():
     script = """
     import gc, itertools

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
-from itertools import pairwise
+from functools import lru_cache, partial
+from itertools import cycle, pairwise
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 MAX_KEPT = 512  # workspaces, and as many recordings
 POLL_MICROSECONDS = 2000  # waking from a blocked wait costs as much as a short call does
-SUBMITS_PER_BLOCKED_WAIT = 1024  # after an event, a driver may not yet free what it has queued
+POLLS_PER_BLOCKED_WAIT = 1024  # an event does not tell the driver that it may free what it queued
 # The FLOP/s that a kernel is trusted with until it has been timed.
 CAUTIOUS_SPEED, CAUTIOUS_SOFTWARE_SPEED = 2e10, 5e8
 # And the most that one core is believed to reach, on work that may be partly skipped.
@@ -50,18 +50,22 @@ class Queue:
         self, manager: Manager, physical: Physical, info: DeviceInfo, stats: Counter[str]
     ) -> None:
         self._manager, self._info, self._stats = manager, info, stats
-        self.memory = Memory(manager, info, physical.report["memoryTypes"], stats, self._forget)
+        self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_KEPT)
+        self._scripts: WeakValueDictionary[Hashable, Script] = WeakValueDictionary()
+        self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_KEPT)
+        # Not a method: the collector might free a cycle in a forked child, and hang in the driver.
+        forget = partial(_forget, (self._workspaces, self._recordings))
+        self.memory = Memory(manager, info, physical.report["memoryTypes"], stats, forget)
         self.pipelines = Pipelines(manager, stats, info.pins_subgroups)
         software = info.kind == "software"
         self.pacer = Pacer(CAUTIOUS_SOFTWARE_SPEED if software else CAUTIOUS_SPEED)
         self._plausible_speed = info.cores * (SOFTWARE_CORE_SPEED if software else CORE_SPEED)
-        self._poll = 0 if software else POLL_MICROSECONDS  # a software device needs the core
-        # There a fence raises an interrupt, which stalls one of the model's threads for 45 µs.
+        # NVIDIA's fences raise an interrupt, which stalls one of the model's threads.
         self._avoids_fences = info.vendor == "nvidia"
+        poll = 0 if software else POLL_MICROSECONDS  # a software device needs the core
+        polls = [poll] * POLLS_PER_BLOCKED_WAIT
+        self._polls = cycle([*polls, 0] if self._avoids_fences else polls)
         self._tick = physical.report["timestampPeriod"] * 1e-9
-        self._workspaces: Bounded[Hashable, Workspace] = Bounded(MAX_KEPT)
-        self._scripts: WeakValueDictionary[Hashable, Script] = WeakValueDictionary()
-        self._recordings: Bounded[Hashable, Recording] = Bounded(MAX_KEPT)
 
     def lease(self, size: int) -> Lease:
         return self.memory.lease(size)
@@ -123,10 +127,11 @@ class Queue:
             workspace.uploads.write(arrays)
             workspace.begin(kv_len)
             sequence = recorded(workspace)
+            poll = next(self._polls)
             try:
                 sequence.submit()
             finally:  # even after Ctrl-C, since its buffers must outlive the work
-                sequence.wait(self._poll)
+                sequence.wait(poll)
             ticks = pairwise(sequence.timestamps()[1:])
             return [(end - start) * self._tick / repeats for start, end in ticks]
 
@@ -188,7 +193,7 @@ class Queue:
         self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
     ) -> None:
         workspace.status[workspace.mark] = 0
-        poll = self._poll if self._stats["submits"] % SUBMITS_PER_BLOCKED_WAIT else 0
+        poll = next(self._polls)
         try:
             sequence.submit()
             self._stats["submits"] += 1
@@ -202,7 +207,8 @@ class Queue:
                 "when the GPU is overloaded. Nothing was returned; try the call again."
             )
 
-    def _forget(self, buffer: Buffer) -> None:
-        for kept in self._workspaces, self._recordings:
-            for key in [key for key, user in kept.items() if buffer in user.uses]:
-                del kept[key]
+
+def _forget(caches: Iterable[dict[Hashable, Any]], buffer: Buffer) -> None:
+    for kept in caches:
+        for key in [key for key, user in kept.items() if buffer in user.uses]:
+            del kept[key]
