@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -64,6 +65,12 @@ def route(request, device):
     if route.choice in ON_MATRICES and not has_matrices(device, route.case.dtype):
         pytest.skip(f"the device has no {route.case.dtype} matrices")
     return route
+
+
+@pytest.fixture
+def unpaced(monkeypatch):
+    """For tests that count submissions: after the host stalls, the pacer cuts even tiny calls."""
+    monkeypatch.setattr("vk_sdpa.device.queue.SUBMISSION_SECONDS", math.inf)
 
 
 @pytest.fixture

@@ -42,8 +42,8 @@ def test_attending_in_steps_equals_one_causal_call(route, capacity):
 
 @on_routes(Case(), only=("tiled", "matrix"))
 @pytest.mark.parametrize("masked", [False, True])
-def test_prompts_of_like_lengths_share_a_recording(route, masked, monkeypatch):
-    monkeypatch.setattr("vk_sdpa.device.queue.SUBMISSION_SECONDS", np.inf)  # even on a slow driver
+@pytest.mark.usefixtures("unpaced")
+def test_prompts_of_like_lengths_share_a_recording(route, masked):
     stats, made = route.device.stats, []
     # The first three make the recordings, and grow the buffers, that the others need.
     for length in (283, 301, 283, 300, 297, 290, 279):
@@ -59,6 +59,7 @@ def test_prompts_of_like_lengths_share_a_recording(route, masked, monkeypatch):
 
 @on_routes(STEP, only=DECODE_VARIANTS)
 @pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.usefixtures("unpaced")
 def test_a_decode_step_at_a_new_position_is_one_submit_and_makes_nothing(route, on_device):
     q, k, v = route.case.inputs(keys=320)
     cache, stats = filled(k[:, :, :260], v[:, :, :260]), route.device.stats

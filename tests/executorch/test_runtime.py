@@ -48,6 +48,7 @@ def test_caches_that_start_non_zero_are_honoured(load_method):
     check_step(load_method(PROGRAMS / "primed.pte"), cases.primed_step(position=5))
 
 
+@pytest.mark.usefixtures("unpaced")
 def test_a_decode_step_moves_only_the_new_token(device, load_method):
     method = load_method(PROGRAMS / "gqa_cached.pte")
     for position in (498, 499):

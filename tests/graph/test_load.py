@@ -40,6 +40,7 @@ def blob_in(name):
         ("stock_vulkan_force_fp16", np.float16),
     ],
 )
+@pytest.mark.usefixtures("unpaced")
 def test_cached_programs_run_prefill_and_decode_in_one_submit_each(device, name, dtype):
     program = load(PROGRAMS / f"{name}.pte")
     first, *others = cases.generation()

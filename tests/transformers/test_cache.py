@@ -44,6 +44,7 @@ def assert_same_contents(ours, theirs):
     assert ours.get_mask_sizes(2, 0) == theirs.get_mask_sizes(2, 0)
 
 
+@pytest.mark.usefixtures("unpaced")
 def test_a_decode_step_moves_only_its_token_in_one_submit_per_layer(device):
     model = tiny("llama")
     cache = VulkanCache(model.config)

@@ -14,7 +14,10 @@ from vk_sdpa import reference
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
 
-pytestmark = pytest.mark.filterwarnings("ignore::vk_sdpa.PerformanceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::vk_sdpa.PerformanceWarning"),
+    pytest.mark.usefixtures("unpaced"),
+]
 
 
 @pytest.fixture

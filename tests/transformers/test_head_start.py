@@ -14,6 +14,8 @@ from vk_sdpa.device.memory import Place
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
 
+pytestmark = pytest.mark.usefixtures("unpaced")
+
 
 class Layer:
     """It has taken enough steps to guess the next."""
