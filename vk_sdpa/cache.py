@@ -133,20 +133,21 @@ class KVCache:
             self._commit(store, length, device.run_attention(step.plan, arrays, length))
         return arrays["out"]
 
-    def repeat_step(self, q: Any, k: Any, v: Any, check: Chore) -> Any:
+    def repeat_step(self, q: Any, k: Any, v: Any, length: int, check: Chore) -> Any:
         """Runs `last_step` on these host tensors at once, and `check` while the device works.
 
-        `check` must call `confirm`. Returns a tensor of [batch, queries, heads, value_dim], or None
-        if the guess was wrong or refused. Then, as after an error, the entries are as they were.
+        They bring the cache to `length`. Nothing else about them is known until `check` calls
+        `confirm`. Returns a tensor of [batch, queries, heads, value_dim], or None if the guess was
+        wrong or refused. Then, as after an error, the entries are as they were.
         """
         device = self.device
         with device.lock:
             step, store = self.last_step, self._store
-            if not (step and store and step.staged == (q.shape, k.shape, v.shape)):
+            if not (step and step.is_plain and store and store.layout is step.layout):
                 return None
-            commands, length = step.plan.commands, self._length + step.new_tokens
-            if length not in step.lengths or store.layout is not step.layout:
+            if length != self._length + step.new_tokens or length not in step.lengths:
                 return None
+            commands = step.plan.commands
             result = device.guarded(Queue.rerun, commands, store, (q, k, v), length, check)
             if result is None or self.last_step is None:
                 return None

@@ -4,6 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+
+
+def dynamo_is_watching() -> bool:
+    """Asking is quicker than leaving a graph that is not there."""
+    return torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

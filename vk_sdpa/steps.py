@@ -11,7 +11,6 @@ from vk_sdpa import host
 from vk_sdpa.calls import Request
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.planning.plan import STEP_INPUTS, Plan
-from vk_sdpa.planning.view import Shape
 from vk_sdpa.store import Layout
 
 PLAIN = (type(None), bool, int, float, str, tuple)  # options that a key can hold as they are
@@ -29,12 +28,11 @@ class Step:
     layout: Layout
 
     @cached_property
-    def staged(self) -> tuple[Shape, ...]:
-        """The shapes in which q and the new k and v go up: less than their own, if broadcast."""
+    def is_plain(self) -> bool:
+        """Whether q and the new k and v are all that goes up, and none of them is broadcast."""
         commands = self.plan.commands
-        if not commands.stages or commands.uploads.keys() != {*STEP_INPUTS}:
-            return ()
-        return tuple(commands.uploads[name].unbroadcast().shape for name in STEP_INPUTS)
+        are_whole = all(view.unbroadcast() == view for view in commands.uploads.values())
+        return bool(commands.stages) and commands.uploads.keys() == {*STEP_INPUTS} and are_whole
 
 
 def options_key(options: dict[str, Any]) -> tuple[Any, ...]:

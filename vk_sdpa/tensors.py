@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -44,9 +43,17 @@ def writable(array: NDArray[Any]) -> torch.Tensor:
     return from_numpy(array)
 
 
-def writer(targets: list[torch.Tensor]) -> Callable[[tuple[torch.Tensor, ...]], object]:
-    """Copies its sources to these, in one call of torch's."""
-    return partial(torch._foreach_copy_, targets)
+def writer(targets: list[torch.Tensor]) -> Callable[[tuple[torch.Tensor, ...]], bool]:
+    """Copies its sources to these in one call of torch's, and tells whether torch could."""
+
+    def write(sources: tuple[torch.Tensor, ...]) -> bool:
+        try:
+            torch._foreach_copy_(targets, sources)
+        except RuntimeError:
+            return False
+        return True
+
+    return write
 
 
 def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:
@@ -65,7 +72,7 @@ def are_traced() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or torch._C._get_tracing_state()  # amid a model this is warm, since modules call it
     )
 
 

@@ -90,11 +90,12 @@ class Queue:
     ) -> Window | None:
         """Runs a cache's step on tensors, with the least work before the device starts.
 
-        Returns where its result lies until the next call, or None if the append was refused.
+        Returns where its result lies until the next call, or None if the tensors do not fit the
+        step or the append was refused.
         """
         workspace = self._workspaces.get(commands) or self._new_workspace(commands)
-        workspace.uploads.write_step(inputs)
-        accepted = self._execute(workspace, store, kv_len, meanwhile)
+        fit = workspace.uploads.write_step(inputs)
+        accepted = fit and self._execute(workspace, store, kv_len, meanwhile)
         return workspace.downloads.windows["out"] if accepted else None
 
     def timer(

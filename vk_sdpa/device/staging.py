@@ -76,7 +76,7 @@ class Staging:
 
     @cached_property
     def write_step(self) -> Any:
-        """A quicker `write`, for a tuple of STEP_INPUTS as tensors of their windows' shapes."""
+        """A quicker `write`, for a tuple of STEP_INPUTS as tensors. False if they do not fit."""
         return host.tensors().writer([self.windows[name].tensor for name in STEP_INPUTS])
 
     def read(self, arrays: Mapping[str, Any]) -> None:

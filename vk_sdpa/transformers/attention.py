@@ -9,6 +9,7 @@ import torch
 
 from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
+from vk_sdpa.graph_break import dynamo_is_watching, outside_the_graph
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.entries import Entries, Keys, Translate, Values, new_result
@@ -35,7 +36,7 @@ def vulkan_attention(
     """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
     translate = partial(_translate, module, query, *args, **kwargs)
     if isinstance(key, (Keys, Values)) or not torch.compiler.is_compiling():
-        return _outside_the_graph(query, key, value, translate), None
+        return _attend_eagerly(query, key, value, translate), None
     key, value, options = _arguments(key, value, translate)
     return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
 
@@ -78,10 +79,11 @@ def _translate(
     return options
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_the_graph(
+def _attend_eagerly(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, translate: Translate
 ) -> torch.Tensor:
+    if dynamo_is_watching():
+        return outside_the_graph(_attend_eagerly, query, key, value, translate)
     entries = None if torch.is_grad_enabled() else _entries_of(key, value)
     if entries and (out := entries.attend_as_before(query, translate)) is not None:
         return out

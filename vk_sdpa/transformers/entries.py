@@ -82,7 +82,7 @@ class Entries:
                 layer.leave_store()
 
         try:
-            out = store.repeat_step(q, k, v, check)
+            out = store.repeat_step(q, k, v, self._surplus + self._length, check)
         finally:  # Ctrl-C may come after the store has taken them
             if out is None and self._store_lacks_tokens():
                 layer.pending = k, v

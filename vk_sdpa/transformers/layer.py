@@ -13,6 +13,7 @@ from vk_sdpa import tensors
 from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
+from vk_sdpa.graph_break import dynamo_is_watching, outside_the_graph
 from vk_sdpa.planning.problem import UNBOUNDED
 from vk_sdpa.transformers.entries import Entries, Pair
 from vk_sdpa.transformers.handover import Form, Handover
@@ -56,10 +57,11 @@ class VulkanLayer(CacheLayerMixin):
             )
         self.is_initialized = True
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Pair:
+        if dynamo_is_watching():
+            return outside_the_graph(self.update, key_states, value_states)
         is_dense = key_states.layout is value_states.layout is torch.strided
         if not (is_dense and key_states.is_cpu and value_states.is_cpu):
             raise ArgumentTypeError(
