@@ -30,7 +30,6 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
             return function(*args, **kwargs)
         import vk_sdpa.graph_break
 
-        result: Result = vk_sdpa.graph_break.outside_the_graph(function, *args, **kwargs)
-        return result
+        return vk_sdpa.graph_break.outside_the_graph(function, *args, **kwargs)
 
     return call

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +35,12 @@ Records = dict[tuple[str, Case], Record]  # by device identity and bucket
 
 def location() -> Path:
     named = os.environ.get("VK_SDPA_TUNING")
-    return Path(named or platformdirs.user_config_path("vk_sdpa") / "tuning.json").expanduser()
+    return Path(named).expanduser() if named else _default_location()
+
+
+@cache  # every new shape asks
+def _default_location() -> Path:
+    return platformdirs.user_config_path("vk_sdpa") / "tuning.json"
 
 
 def bucket(case: Case) -> Case:

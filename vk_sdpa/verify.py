@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from vk_sdpa import reference
 from vk_sdpa.device.device import Device
+from vk_sdpa.device.disk import MAX_KNOWN_FILES
 from vk_sdpa.errors import CompileError, PerformanceWarning
 from vk_sdpa.planning.numbers import ceil_div
 from vk_sdpa.planning.plan import Plan
@@ -65,8 +67,13 @@ def passes(device: Device, plan: Plan, attend: Callable[..., Any]) -> bool:
 
 def _name(problem: Problem, tiling: Tiling) -> str:
     dtypes = (problem.q_dtype, problem.k_dtype, problem.v_dtype, problem.mask_dtype)
-    variant = repr((tiling.shader, tiling.constants, option_constants(problem), dtypes))
-    return f"verdicts/{hashlib.sha256(variant.encode()).hexdigest()[:20]}"
+    constants = tiling.constants | option_constants(problem)
+    return _name_of_variant(tiling.shader, tuple(constants.items()), *dtypes)
+
+
+@lru_cache(MAX_KNOWN_FILES)  # every new shape asks about each of its candidates
+def _name_of_variant(*variant: Hashable) -> str:
+    return f"verdicts/{hashlib.sha256(repr(variant).encode()).hexdigest()[:20]}"
 
 
 def _known_problem(problem: Problem, tiling: Tiling) -> tuple[list[Any], dict[str, Any]]:

@@ -19,6 +19,7 @@ from tests.transformers.models import (
 )
 from vk_sdpa import reference
 from vk_sdpa.transformers import VulkanCache
+from vk_sdpa.transformers.attention import vulkan_attention
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +160,20 @@ def test_a_compiled_model_with_a_vulkan_cache(device):
         logits = [forward(part, **{CACHE: cache}).logits for part in tokens.split(19, dim=1)]
     assert not any(layer.downloads for layer in cache.layers)
     assert_same_logits(torch.cat(logits, dim=1), tiny("llama", "eager")(tokens).logits)
+
+
+@torch.no_grad()
+def test_a_compiled_step_runs_where_dynamo_may_only_reuse_its_graphs(device):
+    """That stance leaves dynamo's hook in place even outside the graph."""
+    cache, (q, k, v) = VulkanCache(tiny("llama").config), qkv()
+    step = compiled(
+        lambda q, k, v: vulkan_attention(None, q, *cache.update(k, v, 0))[0], fullgraph=False
+    )
+    with kernels_run(device, 2):
+        step(q[:, :, :18], k[:, :, :18], v[:, :, :18])
+        with torch.compiler.set_stance("eager_on_recompile"):
+            out = step(q[:, :, 18:], k[:, :, 18:], v[:, :, 18:])
+    assert_close(out.transpose(1, 2), reference.attention(q[:, :, 18:], k, v), "float32")
 
 
 def test_eager_calls_import_no_compiler():

@@ -28,15 +28,15 @@ class Layer:
         for _ in range(4):
             self.step()
 
-    def add(self, factor=1.0):
-        k, v = torch.randn(2, 2, 2, 1, 16).half().float()
+    def add(self, factor=1.0, tokens=1):
+        k, v = torch.randn(2, 2, 2, tokens, 16).half().float()
         self.k, self.v = torch.cat([self.k, k], 2), torch.cat([self.v, v], 2)
         return self.cache.update(k, v * factor, 0)
 
     @torch.no_grad()
-    def step(self, entries=None, **options):
+    def step(self, entries=None, q_shape=(2, 4, 1, 16), **options):
         """Checks the result, and returns the number of submissions."""
-        q, before = torch.randn(2, 4, 1, 16), self.stats["submits"]
+        q, before = torch.randn(q_shape), self.stats["submits"]
         out, _ = vulkan_attention(torch.nn.Module(), q, *entries or self.add(), **options)
         arrays = (x.numpy() for x in (q, self.k, self.v))
         expected = reference.attention(*arrays, scale=options.get("scaling"))
@@ -49,6 +49,23 @@ def test_a_right_guess_is_the_only_run_and_a_wrong_one_is_run_again():
     before = calls(layer.stats)
     assert [layer.step(), layer.step(scaling=3.0)] == [1, 2]
     assert calls(layer.stats) == before + 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "submits"), [((1, 4, 1, 16), 2), ((2, 8, 1, 16), 1), ((2, 4, 3, 16), 1)]
+)
+def test_a_query_of_another_shape_is_no_part_of_a_guess(shape, submits):
+    """One that torch can broadcast is found out only after the guess has run."""
+    layer = Layer()
+    assert layer.step(q_shape=shape, is_causal=False) == submits
+    assert layer.cache.get_seq_length() == 45
+
+
+def test_one_token_is_not_guessed_to_be_several():
+    layer = Layer()
+    for _ in range(2):
+        layer.step(layer.add(tokens=3), q_shape=(2, 4, 3, 16), is_causal=False)
+    assert layer.step() == 1
 
 
 @torch.no_grad()

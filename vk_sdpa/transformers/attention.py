@@ -36,6 +36,8 @@ def vulkan_attention(
     """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
     translate = partial(_translate, module, query, *args, **kwargs)
     if isinstance(key, (Keys, Values)) or not torch.compiler.is_compiling():
+        if dynamo_is_watching():
+            return outside_the_graph(_attend_eagerly, query, key, value, translate), None
         return _attend_eagerly(query, key, value, translate), None
     key, value, options = _arguments(key, value, translate)
     return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
@@ -82,8 +84,6 @@ def _translate(
 def _attend_eagerly(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, translate: Translate
 ) -> torch.Tensor:
-    if dynamo_is_watching():
-        return outside_the_graph(_attend_eagerly, query, key, value, translate)
     entries = None if torch.is_grad_enabled() else _entries_of(key, value)
     if entries and (out := entries.attend_as_before(query, translate)) is not None:
         return out

@@ -61,7 +61,10 @@ class VulkanLayer(CacheLayerMixin):
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Pair:
         if dynamo_is_watching():
-            return outside_the_graph(self.update, key_states, value_states)
+            return outside_the_graph(self._add, key_states, value_states)
+        return self._add(key_states, value_states)
+
+    def _add(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Pair:
         is_dense = key_states.layout is value_states.layout is torch.strided
         if not (is_dense and key_states.is_cpu and value_states.is_cpu):
             raise ArgumentTypeError(
