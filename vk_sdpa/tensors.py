@@ -14,7 +14,7 @@ from vk_sdpa.planning.view import BF16
 
 
 def to_numpy(tensor: torch.Tensor, name: str) -> NDArray[Any]:
-    if torch._C._is_tracing():
+    if torch._C._get_tracing_state():
         raise ArgumentTypeError(
             f"{name} is being recorded by torch.jit.trace, which cannot see into vk_sdpa and would "
             "replay a wrong result. Use torch.export or torch.compile."

@@ -9,7 +9,7 @@ import torch
 
 from vk_sdpa import tensors
 from vk_sdpa.errors import ArgumentError
-from vk_sdpa.graph_break import dynamo_is_watching, outside_the_graph
+from vk_sdpa.graph_break import outside_the_graph
 from vk_sdpa.operators import attention
 from vk_sdpa.transformers.deferred import Deferred
 from vk_sdpa.transformers.entries import Entries, Keys, Translate, Values, new_result
@@ -36,9 +36,7 @@ def vulkan_attention(
     """Takes [batch, heads, length, head_dim], and returns [batch, length, heads, head_dim]."""
     translate = partial(_translate, module, query, *args, **kwargs)
     if isinstance(key, (Keys, Values)) or not torch.compiler.is_compiling():
-        if dynamo_is_watching():
-            return outside_the_graph(_attend_eagerly, query, key, value, translate), None
-        return _attend_eagerly(query, key, value, translate), None
+        return outside_the_graph(_attend_eagerly, query, key, value, translate), None
     key, value, options = _arguments(key, value, translate)
     return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
 

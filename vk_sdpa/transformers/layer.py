@@ -13,7 +13,7 @@ from vk_sdpa import tensors
 from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
-from vk_sdpa.graph_break import dynamo_is_watching, outside_the_graph
+from vk_sdpa.graph_break import outside_the_graph
 from vk_sdpa.planning.problem import UNBOUNDED
 from vk_sdpa.transformers.entries import Entries, Pair
 from vk_sdpa.transformers.handover import Form, Handover
@@ -60,9 +60,7 @@ class VulkanLayer(CacheLayerMixin):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Pair:
-        if dynamo_is_watching():
-            return outside_the_graph(self._add, key_states, value_states)
-        return self._add(key_states, value_states)
+        return outside_the_graph(self._add, key_states, value_states)
 
     def _add(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Pair:
         is_dense = key_states.layout is value_states.layout is torch.strided
