@@ -6,7 +6,8 @@ The model has SmolLM2-135M's shape and random weights, and all but its attention
 Each figure is a median over `generate` calls. The backends take short turns, and a gain compares
 neighbouring ones, so that drift in the machine's speed cancels. First tokens start from a new
 cache. Later tokens go on from the prompt's cache, which is cropped back after each turn. The
-shortest context's first token is also timed at nearby lengths that were not seen before.
+shortest context's first token is also timed at nearby lengths that were not seen before. For later
+tokens a third backend does no attention at all, and its gain bounds ours.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.generation import BaseStreamer
 
 import vk_sdpa
-from benchmarks import results
+from benchmarks import no_attention, results
 from vk_sdpa.transformers import VulkanCache, register
 
 BACKENDS = "sdpa", "vulkan"
@@ -81,11 +82,11 @@ def generate(model, backend: str, prompt: torch.Tensor, tokens: int, cache) -> l
     return [end - start for start, end in pairwise(clock.times)]
 
 
-def in_turns(timed, seconds: float) -> dict[str, list[float]]:
+def in_turns(timed, seconds: float, backends=BACKENDS) -> dict[str, list[float]]:
     """What `timed(backend)` gives, for as many rounds as fit, and at least one."""
-    times, start = {backend: [] for backend in BACKENDS}, time.perf_counter()
+    times, start = {backend: [] for backend in backends}, time.perf_counter()
     for rounds in count(1):
-        for backend in BACKENDS:
+        for backend in backends:
             times[backend].append(timed(backend))
         if (time.perf_counter() - start) * (rounds + 1) / rounds > seconds:
             return times
@@ -94,7 +95,8 @@ def in_turns(timed, seconds: float) -> dict[str, list[float]]:
 def measure(
     model, warm_up_model, context: int, seconds: float, options: argparse.Namespace
 ) -> dict:
-    tokens, caches = torch.randint(1, model.config.vocab_size, (1, context + 1)), {}
+    tokens = torch.randint(1, model.config.vocab_size, (1, context + 1))
+    caches = {no_attention.NAME: no_attention.cache_of(model.config, context)}
     prompt, dtype = tokens[:, :context], options.cache_dtype
     generate(warm_up_model, "vulkan", prompt, 3, new_cache(warm_up_model, "vulkan", dtype))
 
@@ -108,7 +110,7 @@ def measure(
         return median(steps)
 
     firsts = in_turns(first_token, seconds)
-    steps = in_turns(later_token, options.decode_seconds)
+    steps = in_turns(later_token, options.decode_seconds, (*BACKENDS, no_attention.NAME))
     row = {"dtype": dtype_name(model), "context": context}
     for backend in BACKENDS:
         row[f"{backend}_first_ms"] = 1e3 * median(firsts[backend])
@@ -116,7 +118,7 @@ def measure(
     for name, times in ("first", firsts), ("decode", steps):
         row[f"{name}_gain"] = gain(times)
         row[f"{name}_rounds"] = len(times["sdpa"])
-    return row
+    return row | {"decode_bound": gain(steps, no_attention.NAME)}
 
 
 def measure_new_lengths(model, context: int, dtype) -> dict:
@@ -136,8 +138,8 @@ def measure_new_lengths(model, context: int, dtype) -> dict:
     return row | {"first_gain": gain(times)}
 
 
-def gain(times: dict[str, list[float]]) -> float:
-    return median(map(truediv, times["sdpa"], times["vulkan"]))
+def gain(times: dict[str, list[float]], backend: str = "vulkan") -> float:
+    return median(map(truediv, times["sdpa"], times[backend]))
 
 
 def dtype_name(model) -> str:
@@ -149,13 +151,14 @@ def main() -> None:
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048, 8192])
     parser.add_argument("--tokens", type=int, default=8, help="decode steps in a turn")
     parser.add_argument("--seconds", type=float, default=36, help="for a dtype's first tokens")
-    parser.add_argument("--decode-seconds", type=float, default=6, help="for each row")
+    parser.add_argument("--decode-seconds", type=float, default=9, help="for each row")
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--cache-dtype", help="VulkanCache's; by default the model's")
     options = parser.parse_args()
 
     register()
+    no_attention.register()
     # Both the oldest and the newest transformers that we support take this keyword.
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     # One layer makes every pipeline that the whole model needs, in a fraction of the time.

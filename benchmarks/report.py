@@ -109,10 +109,11 @@ def generation(rows):
     for row in rows:
         first = row["sdpa_first_ms"], row["vulkan_first_ms"]
         rates = row["sdpa_per_second"], row["vulkan_per_second"]
-        sooner, faster = (ratio(row[name], 1) for name in ("first_gain", "decode_gain"))
-        lines.append([row["dtype"], f"{row['context']:,}", *first, sooner, *rates, faster])
+        sooner, *faster = (ratio(row[x], 1) for x in ("first_gain", "decode_gain", "decode_bound"))
+        lines.append([row["dtype"], f"{row['context']:,}", *first, sooner, *rates, *faster])
     first = ["First token, ms: `sdpa`", "`vulkan`", "Gain"]
-    return table(["Type", "Context", *first, "Tokens a second: `sdpa`", "`vulkan`", "Gain"], lines)
+    later = ["Tokens a second: `sdpa`", "`vulkan`", "Gain", "Bound"]
+    return table(["Type", "Context", *first, *later], lines)
 
 
 def new_lengths(rows):
