@@ -77,8 +77,9 @@ class _Sequence(_Wrapper):
         self._driver.call("submit", self._real.submit)
 
     def wait(self, *arguments):
-        self._real.wait(*arguments)  # even a lost device has stopped working by then
+        has_ended = self._real.wait(*arguments)  # even a lost device has stopped working by then
         self._driver.call("wait", lambda: None)
+        return has_ended
 
 
 def _belongs(spirv, shaders):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vk_sdpa.device.memory import Buffer
 from vk_sdpa.device.pacing import Run
 from vk_sdpa.device.pipelines import Pipelines
-from vk_sdpa.device.workspace import IDLE_BUFFER, Transfer, Workspace
+from vk_sdpa.device.workspace import FINISHED, IDLE_BUFFER, STARTED, Transfer, Workspace
 from vk_sdpa.planning.job import JOB_BYTES
 from vk_sdpa.planning.plan import PARAMETERS_BUFFER, STATUS_BUFFER, Binding
 from vk_sdpa.planning.space import BINDING_ALIGNMENT
@@ -75,16 +75,18 @@ class Launch:
 
         Long work sets it last. Work too brief for any watchdog can only be dropped whole, and
         sets it first, which spares the wait for the kernels to drain. An append does that itself.
+        An event needs no mark beside it.
         """
-        workspace = self.workspace
-        mark = self._buffers[STATUS_BUFFER].tensor, 4 * workspace.mark, 4
+        workspace, status = self.workspace, self._buffers[STATUS_BUFFER].tensor
         bound = {binding.buffer for run in runs for binding in run.dispatch.bindings if binding}
-        if workspace.is_brief and STATUS_BUFFER not in bound:
-            sequence.fill(mark, 1)
+        if workspace.mark == STARTED and STATUS_BUFFER not in bound:
+            sequence.fill((status, 4 * STARTED, 4), 1)
         self.record_transfers(sequence, workspace.sends if sends else [])
         self.record_runs(sequence, runs, pipelines)
         self.record_transfers(sequence, workspace.fetches if fetches else [])
-        if not workspace.is_brief:
+        if workspace.mark == FINISHED:
             sequence.barrier(KERNELS_AND_COPIES, KERNELS_AND_COPIES)
-            sequence.fill(mark, 1)
+            sequence.fill((status, 4 * FINISHED, 4), 1)
         sequence.barrier(KERNELS_AND_COPIES, EVERYTHING)
+        if workspace.mark is None:
+            sequence.end_with_event()

@@ -139,7 +139,8 @@ class Queue:
         return measure
 
     def _new_workspace(self, commands: Commands) -> Workspace:
-        workspace = self._workspaces[commands] = Workspace(commands, self.memory)
+        workspace = Workspace(commands, self.memory, self._avoids_fences)
+        self._workspaces[commands] = workspace
         return workspace
 
     def _execute(
@@ -167,8 +168,6 @@ class Queue:
             if key not in self._recordings:
                 padded = whole_runs(replace(commands, stages=commands.recorded_stages))
                 sequence = self._record(launch, padded, sends=True, fetches=True)
-                if workspace.is_brief and self._avoids_fences:
-                    sequence.end_with_event()
                 self._recordings[key] = Recording(sequence, launch.uses)
             self._submit_timed(workspace, self._recordings[key].sequence, whole)
             return
@@ -193,16 +192,17 @@ class Queue:
     def _submit(
         self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
     ) -> None:
-        workspace.status[workspace.mark] = 0
-        poll = next(self._polls)
+        mark, poll = workspace.mark, next(self._polls)
+        if mark is not None:
+            workspace.status[mark] = 0
         try:
             sequence.submit()
             self._stats["submits"] += 1
             if meanwhile:
                 meanwhile()
         finally:
-            sequence.wait(poll)
-        if not workspace.status[workspace.mark]:
+            has_ended = sequence.wait(poll)
+        if not (has_ended and (mark is None or workspace.status[mark])):
             raise DeviceError(
                 f"the driver of {self._info.name} dropped the work without an error, as some do "
                 "when the GPU is overloaded. Nothing was returned; try the call again."

@@ -32,7 +32,7 @@ class Script:
 class Workspace:
     """It holds none of the caller's arrays, so all the layers of a model share one."""
 
-    def __init__(self, commands: Commands, memory: Memory) -> None:
+    def __init__(self, commands: Commands, memory: Memory, avoids_fences: bool) -> None:
         self.commands = commands
         self.buffers = {STATUS_BUFFER: memory.borrow(STATUS_BUFFER, Place.HOST, 12)}
         self.buffers[IDLE_BUFFER] = memory.borrow(
@@ -82,8 +82,9 @@ class Workspace:
         self.status = self.buffers[STATUS_BUFFER].mapped.data[:12].cast("I")
         self.uploads = Staging(commands.uploads, host_side)
         self.downloads = Staging(commands.downloads, host_side)
-        self.is_brief = commands.is_light and self.uploads.is_small and self.downloads.is_small
-        self.mark = STARTED if self.is_brief else FINISHED
+        is_brief = commands.is_light and self.uploads.is_small and self.downloads.is_small
+        # The word that shows that a submission ran. With none it ends with an event, which does.
+        self.mark = FINISHED if not is_brief else None if avoids_fences else STARTED
         self.script: Script | None = None  # once the pacer has let it go in one submission
 
     def recorded(self) -> Hashable:

@@ -46,6 +46,7 @@ using Algorithm = Owned<kp::Algorithm>;
 struct Sequence : Owned<kp::Sequence> {
   std::vector<std::shared_ptr<Command>> pending;
   vk::Event event;  // if it ends by setting that, in place of the fence
+  bool is_submitted = false;
 
   // An event tells that the results are there, but not that the driver is done with the commands.
   ~Sequence() {
@@ -125,19 +126,23 @@ static void submit(Sequence& self) {
     self.context->has_unfenced_work = true;
   }
   self.object->evalAsync();
+  self.is_submitted = true;
 }
 
-static void await(Sequence& self, uint32_t poll_microseconds) {
+static bool await(Sequence& self, uint32_t poll_microseconds) {
+  if (!std::exchange(self.is_submitted, false)) return false;
   using Clock = std::chrono::steady_clock;
   auto deadline = Clock::now() + std::chrono::microseconds(poll_microseconds);
-  vk::Device device = self.context->device();
+  auto is_set = [&] {
+    return self.context->device().getEventStatus(self.event) == vk::Result::eEventSet;
+  };
   while (Clock::now() < deadline)
-    if (self.event ? device.getEventStatus(self.event) == vk::Result::eEventSet : self.object->poll())
-      return;
+    if (self.event ? is_set() : self.object->poll()) return true;
   if (self.event)
     self.context->settle();
   else
     self.object->evalAwait();
+  return !self.event || is_set();
 }
 
 NB_MODULE(_kompute, module) {
