@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from vk_sdpa import host, pieces
 from vk_sdpa.calls import DeviceLike, Request, config_from_environment, filed_under, find_device
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import AnyArray, Device, plan_key
+from vk_sdpa.device.queue import Chore, Queue
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError, LimitError
 from vk_sdpa.planning.plan import Plan
 from vk_sdpa.planning.problem import (
@@ -36,8 +37,6 @@ class KVCache:
     A call that raises leaves the cache as it was. One head must fit an allocation of the device.
     """
 
-    _IS_MAPPED = False  # whether the host is to write entries in place
-
     @untraced
     def __init__(
         self,
@@ -56,14 +55,14 @@ class KVCache:
             _count(head_dim if value_dim is None else value_dim, "value_dim", 1, MAX_HEAD_DIM),
         )
         capacity = None if capacity is None else _count(capacity, "capacity", 0)
-        allocator = Allocator(kv_heads, dims, capacity, self._IS_MAPPED)
+        allocator = Allocator(kv_heads, dims, capacity)
         self._begin(find_device(device), batch, allocator, cache_dtypes(dtype))
 
     def _begin(
         self, device: Device, batch: int, allocator: Allocator, dtypes: Dtypes | None
     ) -> None:
         self.device, self.batch, self._allocator, self._dtypes = device, batch, allocator, dtypes
-        self.kv_heads, (self.head_dim, self.value_dim), self.capacity, _ = allocator
+        self.kv_heads, (self.head_dim, self.value_dim), self.capacity = allocator
         self._length = 0
         self._store = Store()
         self.last_step: Step | None = None
@@ -134,6 +133,47 @@ class KVCache:
             self._commit(store, length, device.run_attention(step.plan, arrays, length))
         return arrays["out"]
 
+    def repeat_step(self, q: Any, k: Any, v: Any, length: int, check: Chore) -> Any:
+        """Runs `last_step` on these host tensors at once, and `check` while the device works.
+
+        They bring the cache to `length`. Nothing else about them is known until `check` calls
+        `confirm`. Returns a tensor of [batch, queries, heads, value_dim], or None if the guess was
+        wrong or refused. Then, as after an error, the entries are as they were.
+        """
+        device = self.device
+        with device.lock:
+            step, store = self.last_step, self._store
+            if not (step and step.is_plain and store and store.layout is step.layout):
+                return None
+            if length != self._length + step.new_tokens or length not in step.lengths:
+                return None
+            commands = step.plan.commands
+            result = device.guarded(Queue.rerun, commands, store, (q, k, v), length, check)
+            if result is None or self.last_step is None:
+                return None
+            out, self._length = result.tokens_first.clone(), length
+        return out
+
+    def confirm(self, kind: Hashable) -> bool:
+        """Forgets `last_step` unless it is of this kind, and no tuning has dropped it since."""
+        step = self.last_step
+        if step and step.key[0] == kind and step.key in self.device.plans:
+            self.device.count_call(step.plan)
+            return True
+        self.last_step = None
+        return False
+
+    def empty_twin(self) -> KVCache:
+        """An empty cache like this one, ready to repeat its last step.
+
+        Without a capacity there are no zeros to write, so this can be a `check` of `repeat_step`.
+        """
+        twin = object.__new__(KVCache)
+        twin._begin(self.device, self.batch, self._allocator, self._dtypes)
+        if step := self.last_step:
+            twin.last_step, twin._store = step, step.layout.allocate(self.device)
+        return twin
+
     @untraced
     def explain(
         self, q: Any, k: Any = None, v: Any = None, *, causal: bool | str = True, **options: Any
@@ -156,7 +196,7 @@ class KVCache:
         )
 
     @untraced
-    def copy(self, start: int = 0) -> Self:
+    def copy(self, start: int = 0) -> KVCache:
         """A cache of its own, with the entries from `start` on."""
         with self.device.lock:
             twin = object.__new__(type(self))

@@ -28,14 +28,11 @@ class Step:
     layout: Layout
 
     @cached_property
-    def can_be_guessed(self) -> bool:
-        """q and any new k and v must be all that goes up, and none of them broadcast."""
+    def is_plain(self) -> bool:
+        """Whether q and the new k and v are all that goes up, and none of them is broadcast."""
         commands = self.plan.commands
-        if not self.new_tokens and self.plan.problem.q_len > 1:
-            return False  # one query would pass for all of these, and a wrong guess be costly
-        expected = {*STEP_INPUTS} if self.new_tokens else {"q"}
         are_whole = all(view.unbroadcast() == view for view in commands.uploads.values())
-        return bool(commands.stages) and commands.uploads.keys() == expected and are_whole
+        return bool(commands.stages) and commands.uploads.keys() == {*STEP_INPUTS} and are_whole
 
 
 def options_key(options: dict[str, Any]) -> tuple[Any, ...]:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import Device
-from vk_sdpa.device.memory import Place
-from vk_sdpa.device.queue import Residents
 from vk_sdpa.device.shards import Shard, joined
-from vk_sdpa.device.staging import Window
 from vk_sdpa.errors import LimitError
 from vk_sdpa.planning.numbers import even_share, round_up
 from vk_sdpa.planning.problem import key_bucket
@@ -27,39 +24,14 @@ Dtypes = tuple[DType, DType]
 Views = tuple[View, View]
 
 
-class Store(Residents):
+class Store(dict[str, DeviceArray]):
     """k and v, and k_scale and v_scale where they are int8. Empty until a cache's first append."""
 
+    __slots__ = ("layout",)
     layout: Layout
 
     def first(self, count: int) -> dict[str, DeviceArray]:
         return {name: array.first_rows(count) for name, array in self.items()}
-
-    @cached_property
-    def seat(self) -> Seat | None:
-        """None unless the host can write K and V, and they need no scales."""
-        is_whole = len(self.layout.shards) == 1 and self.keys() == {"k", "v"}
-        return Seat(self) if is_whole and self["k"].buffer.place is Place.INBOX else None
-
-
-class Seat:
-    """Where the host writes one token: its rows of K and V, as torch tensors."""
-
-    __slots__ = ("_position", "_room", "_rows", "_whole", "bytes", "form")
-
-    def __init__(self, store: Store) -> None:
-        self._whole = [Window(x.view, {x.view.buffer: x.buffer}).tensor for x in store.values()]
-        k, v = self._whole
-        batch, heads, self._room, _ = k.shape
-        self.form = (batch, heads, 1, k.shape[3]), k.dtype, (batch, heads, 1, v.shape[3]), v.dtype
-        self.bytes, self._position = (k.nbytes + v.nbytes) // self._room, -1
-
-    def rows_at(self, position: int) -> list[Any]:
-        """Empty past the store's end. They are slow to make, so the last ones are kept."""
-        if position != self._position:
-            rows = [x.narrow(2, position, 1) for x in self._whole if position < self._room]
-            self._position, self._rows = position, rows
-        return self._rows
 
 
 def copy_entries(source: Store, target: Store, tokens: range, rows: Sequence[int] | None) -> None:
@@ -80,11 +52,10 @@ class Layout:
 
     shards: list[tuple[int, int, Views]]  # each one's first batch entry and head, and its K and V
     starts_as_zeros: bool
-    mapped: bool  # where the device allows
 
     def allocate(self, device: Device) -> Store:
         if len(self.shards) == 1:
-            store = _arrays(device, self.shards[0][2], self.mapped)
+            store = _arrays(device, self.shards[0][2])
         else:
             made = [(entry, head, _arrays(device, views)) for entry, head, views in self.shards]
             store = Store(
@@ -104,7 +75,6 @@ class Allocator(NamedTuple):
     heads: int
     dims: tuple[int, int]
     capacity: int | None
-    mapped: bool
 
     def allocate(self, device: Device, batch: int, length: int, dtypes: Dtypes) -> Store:
         """With room for `length` tokens at least. With a fixed capacity, it holds zeros."""
@@ -148,12 +118,12 @@ def _layout(of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: 
         leading = min(entries, batch - entry), min(heads, of.heads - head), room
         k, v = (View.dense(dtypes[i], (*leading, of.dims[i])) for i in (0, 1))
         shards.append((entry, head, (k, v)))
-    return Layout(shards, starts_as_zeros=of.capacity is not None, mapped=of.mapped)
+    return Layout(shards, starts_as_zeros=of.capacity is not None)
 
 
-def _arrays(device: Device, views: Views, mapped: bool = False) -> Store:
+def _arrays(device: Device, views: Views) -> Store:
     k, v = views
-    arrays = Store(k=device.allocate(k, mapped), v=device.allocate(v, mapped))
+    arrays = Store(k=device.allocate(k), v=device.allocate(v))
     if I8 in (k.dtype, v.dtype):  # interleaved, so that any range of tokens lies in one binding
         batch, heads, room, _ = k.shape
         scales = device.empty((batch, heads, 2 * room), F32).reshape(batch, heads, room, 2)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -43,13 +43,17 @@ def writable(array: NDArray[Any]) -> torch.Tensor:
     return from_numpy(array)
 
 
-def try_copy(targets: list[torch.Tensor], sources: tuple[torch.Tensor, ...]) -> bool:
-    """Copies them all in one call of torch's, and tells whether torch could."""
-    try:
-        torch._foreach_copy_(targets, sources)
-    except RuntimeError:
-        return False
-    return True
+def writer(targets: list[torch.Tensor]) -> Callable[[tuple[torch.Tensor, ...]], bool]:
+    """Copies its sources to these in one call of torch's, and tells whether torch could."""
+
+    def write(sources: tuple[torch.Tensor, ...]) -> bool:
+        try:
+            torch._foreach_copy_(targets, sources)
+        except RuntimeError:
+            return False
+        return True
+
+    return write
 
 
 def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:

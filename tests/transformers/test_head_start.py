@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import vk_sdpa
 from tests.helpers import assert_close
@@ -13,14 +14,8 @@ from vk_sdpa import reference
 from vk_sdpa.device.memory import Place
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
-from vk_sdpa.transformers.layer_store import LayerStore
 
 pytestmark = pytest.mark.usefixtures("unpaced")
-
-
-@pytest.fixture(autouse=True, params=[True, False], ids=["put", "appended"])
-def _either_way_of_adding_a_token(request, monkeypatch):
-    monkeypatch.setattr(LayerStore, "_IS_MAPPED", request.param)
 
 
 class Layer:
@@ -74,34 +69,15 @@ def test_one_token_is_not_guessed_to_be_several():
     assert layer.step() == 1
 
 
-def test_one_query_is_not_guessed_to_be_a_prompts():
-    """As where a later layer shares this one's keys, and adds none."""
+@torch.no_grad()
+def test_a_tracer_at_the_first_guess_spoils_no_later_step(device):
+    """Tensors that were first made under it would be copies, and not the device's memory."""
     layer = Layer()
+    device.queue.memory.release_spares()
     entries = layer.add()
+    make_fx(lambda q: vulkan_attention(None, q, *entries)[0])(torch.randn(2, 4, 1, 16))
     for _ in range(3):
-        layer.step(entries, q_shape=(2, 4, 20, 16), is_causal=False)
-    assert layer.step(entries, is_causal=False) == 1
-
-
-@pytest.mark.filterwarnings("ignore::vk_sdpa.PerformanceWarning")
-def test_a_guess_does_not_pass_over_keys_that_the_model_edited():
-    layer = Layer()
-    keys, values = layer.add()
-    keys[:, 0].zero_()
-    with pytest.raises(vk_sdpa.ArgumentError, match="edited in place"):
-        layer.step((keys, values))
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_a_guess_does_not_get_into_a_trace():
-    layer = Layer()
-    entries = layer.add()
-
-    def attend(q):
-        return vulkan_attention(None, q, *entries)[0]
-
-    with torch.no_grad(), pytest.raises(vk_sdpa.ArgumentTypeError, match=r"jit\.trace"):
-        torch.jit.trace(attend, torch.randn(2, 4, 1, 16))
+        layer.step()
 
 
 @torch.no_grad()
@@ -157,14 +133,14 @@ def test_a_call_that_is_refused_after_its_guess_began_can_be_made_again():
 
 
 def test_ctrl_c_after_a_right_guess_does_not_add_its_token_twice(monkeypatch):
-    layer, repeat_step = Layer(), LayerStore.repeat_step
+    layer, repeat_step = Layer(), vk_sdpa.KVCache.repeat_step
 
     def interrupted(*arguments):
         assert repeat_step(*arguments) is not None
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:
-        patched.setattr(LayerStore, "repeat_step", interrupted)
+        patched.setattr(vk_sdpa.KVCache, "repeat_step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             layer.step()
     layer.step()

@@ -138,9 +138,9 @@ class Device:
             )
         return values
 
-    def allocate(self, view: View, mapped: bool = False) -> DeviceArray:
+    def allocate(self, view: View) -> DeviceArray:
         with self.lock:
-            return DeviceArray(self, self.guarded(Queue.lease, view.end, mapped), view)
+            return DeviceArray(self, self.guarded(Queue.lease, view.end), view)
 
     def copy(self, source: AnyArray, target: AnyArray) -> None:
         sharded = source if isinstance(source, ShardedArray) else target

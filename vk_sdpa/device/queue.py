@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import cycle, pairwise
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary, ref
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
@@ -26,7 +26,6 @@ from vk_sdpa.planning.plan import Commands
 
 if TYPE_CHECKING:
     from vk_sdpa.device._kompute import Manager, Sequence
-    from vk_sdpa.device.array import DeviceArray
 
 MAX_KEPT = 512  # workspaces, and as many recordings
 POLL_MICROSECONDS = 2000  # waking from a blocked wait costs as much as a short call does
@@ -41,17 +40,9 @@ CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
 Chore = Callable[[], None]
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True)
-class Recording:
+class Recording(NamedTuple):
     sequence: Sequence
-    script: Script
     uses: set[Buffer]
-
-
-class Residents(dict[str, "DeviceArray"]):
-    """Device arrays that serve call after call."""
-
-    last_recording: ref[Recording] | None = None  # since a search is slow amid a model
 
 
 class Queue:
@@ -76,8 +67,8 @@ class Queue:
         self._polls = cycle([*polls, 0] if self._avoids_fences else polls)
         self._tick = physical.report["timestampPeriod"] * 1e-9
 
-    def lease(self, size: int, mapped: bool) -> Lease:
-        return self.memory.lease(size, mapped)
+    def lease(self, size: int) -> Lease:
+        return self.memory.lease(size)
 
     def run(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> bool:
         """False if an append met a value that the cache cannot hold."""
@@ -85,15 +76,14 @@ class Queue:
             return True
         workspace = self._workspaces.get(commands) or self._new_workspace(commands)
         workspace.uploads.write(arrays)
-        recording = self._recordings.get(workspace.recording_key(arrays))
-        accepted = self._execute(workspace, recording, arrays, kv_len, None)
+        accepted = self._execute(workspace, arrays, kv_len, None)
         workspace.downloads.read(arrays)
         return accepted
 
     def rerun(
         self,
         commands: Commands,
-        store: Residents,
+        store: Mapping[str, Any],
         inputs: tuple[Any, ...],
         kv_len: int,
         meanwhile: Chore,
@@ -104,12 +94,8 @@ class Queue:
         step or the append was refused.
         """
         workspace = self._workspaces.get(commands) or self._new_workspace(commands)
-        recording = store.last_recording() if store.last_recording else None
-        if not (recording and recording.script is workspace.script):
-            recording = self._recordings.get(workspace.recording_key(store))
-            store.last_recording = ref(recording) if recording else None
         fit = workspace.uploads.write_step(inputs)
-        accepted = fit and self._execute(workspace, recording, store, kv_len, meanwhile)
+        accepted = fit and self._execute(workspace, store, kv_len, meanwhile)
         return workspace.downloads.windows["out"] if accepted else None
 
     def timer(
@@ -158,15 +144,10 @@ class Queue:
         return workspace
 
     def _execute(
-        self,
-        workspace: Workspace,
-        recording: Recording | None,
-        arrays: Mapping[str, Any],
-        kv_len: int,
-        meanwhile: Chore | None,
+        self, workspace: Workspace, arrays: Mapping[str, Any], kv_len: int, meanwhile: Chore | None
     ) -> bool:
         workspace.begin(kv_len)
-        if recording:
+        if recording := self._recordings.get(workspace.recording_key(arrays)):
             self._submit(workspace, recording.sequence, meanwhile)
         else:
             self._run_paced(workspace, arrays)
@@ -187,7 +168,7 @@ class Queue:
             if key not in self._recordings:
                 padded = whole_runs(replace(commands, stages=commands.recorded_stages))
                 sequence = self._record(launch, padded, sends=True, fetches=True)
-                self._recordings[key] = Recording(sequence, workspace.script, launch.uses)
+                self._recordings[key] = Recording(sequence, launch.uses)
             self._submit_timed(workspace, self._recordings[key].sequence, whole)
             return
         for number, runs in enumerate(self.pacer.submissions(commands)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -76,9 +76,8 @@ class Staging:
 
     @cached_property
     def write_step(self) -> Any:
-        """A quicker `write`, for a step's inputs as tensors. False if they do not fit."""
-        targets = [self.windows[name].tensor for name in STEP_INPUTS if name in self.windows]
-        return partial(host.tensors().try_copy, targets)
+        """A quicker `write`, for a tuple of STEP_INPUTS as tensors. False if they do not fit."""
+        return host.tensors().writer([self.windows[name].tensor for name in STEP_INPUTS])
 
     def read(self, arrays: Mapping[str, Any]) -> None:
         for name, window in self.windows.items():

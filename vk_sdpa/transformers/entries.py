@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from vk_sdpa import tensors
+from vk_sdpa.cache import KVCache
 from vk_sdpa.calls import config_from_environment
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.steps import options_key
 from vk_sdpa.transformers.deferred import Deferred
-from vk_sdpa.transformers.layer_store import LayerStore
 from vk_sdpa.transformers.masks import Options
 from vk_sdpa.transformers.notices import warn_once
 
@@ -33,7 +33,7 @@ class Entries:
     def __init__(
         self,
         layer: VulkanLayer,
-        store: LayerStore,
+        store: KVCache,
         surplus: int,
         length: int,
         needy: list[torch.Tensor],
@@ -47,17 +47,16 @@ class Entries:
     def attend(self, q: torch.Tensor, options: Options) -> torch.Tensor:
         layer, store = self._layer, self._store
         self._check_current()
-        new = layer.take_pending()
+        k, v = layer.take_pending() or (None, None)
         if self._shows_surplus(q, options):
-            if new:
-                store.append(*new)
-            store, new = store.copy(self._surplus), None
+            if k is not None:
+                store.append(k, v)
+            store, k, v = store.copy(self._surplus), None, None
         elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
             options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
         out, heads_first = new_result(q.shape, store.batch, store.value_dim, q.dtype)
-        k, v = new or (None, None)
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
-        kind = _kind_of_step(q, new, options)
+        kind = _kind_of_step(q, k, v, options) if _can_copy(q) else None
         is_first = not len(store)
         store.step(kind, arrays, options)
         if is_first:
@@ -71,23 +70,22 @@ class Entries:
         Returns None if `attend` would have taken another.
         """
         layer, store, out = self._layer, self._store, None
-        is_as_given = self._revision == layer.revision and not layer.downloads  # maybe edited
-        if not (store.last_step and is_as_given and type(q) is torch.Tensor):
+        is_current = self._revision == layer.revision
+        if not (store.last_step and layer.pending and is_current and _can_copy(q)):
             return None
-        new, layer.pending = layer.pending, None
+        (k, v), layer.pending = layer.pending, None
 
         def check() -> None:
             options = translate()
-            kind = None if self._shows_surplus(q, options) else _kind_of_step(q, new, options)
+            kind = None if self._shows_surplus(q, options) else _kind_of_step(q, k, v, options)
             if store.confirm(kind) and not len(store):
                 layer.leave_store()
 
         try:
-            inputs = (q, *new) if new else (q,)
-            out = store.repeat_step(inputs, self._surplus + self._length, check)
+            out = store.repeat_step(q, k, v, self._surplus + self._length, check)
         finally:  # Ctrl-C may come after the store has taken them
             if out is None and self._store_lacks_tokens():
-                layer.pending = new
+                layer.pending = k, v
         if out is not None:
             layer.trim()
         return out
@@ -148,14 +146,16 @@ class Values(Deferred):
         return self.entries.download(keys=False)
 
 
-def _kind_of_step(q: torch.Tensor, new: Pair | None, options: Options) -> Hashable:
-    """Quicker than KVCache's own, since the new k and v and the result are tensors that we made."""
+def _can_copy(q: torch.Tensor) -> bool:
     is_plain = type(q) is torch.Tensor and q.is_cpu and q.layout is torch.strided
-    if not is_plain or tensors.are_traced():
-        return None
+    return is_plain and not tensors.are_traced()
+
+
+def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: Options) -> Hashable:
+    """Quicker than KVCache's own, since k, v and the result are tensors that we made."""
     config = options["config"] if "config" in options else config_from_environment()
-    added = new and (new[0].shape, new[0].dtype, new[1].shape, new[1].dtype)
-    return config, q.shape, q.dtype, q.stride(), added, options_key(options)
+    new = k is None or (k.shape, k.dtype, v.shape, v.dtype)
+    return config, q.shape, q.dtype, q.stride(), new, options_key(options)
 
 
 def new_result(q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype) -> Pair:

@@ -10,13 +10,13 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from vk_sdpa import tensors
+from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 from vk_sdpa.graph_break import outside_the_graph
 from vk_sdpa.planning.problem import UNBOUNDED
 from vk_sdpa.transformers.entries import Entries, Pair
 from vk_sdpa.transformers.handover import Form, Handover
-from vk_sdpa.transformers.layer_store import LayerStore
 
 
 class VulkanLayer(CacheLayerMixin):
@@ -38,7 +38,7 @@ class VulkanLayer(CacheLayerMixin):
         self.reset()
 
     def reset(self) -> None:
-        self.store: LayerStore | None = None
+        self.store: KVCache | None = None
         self.is_initialized = False
         self.revision += 1
         self.downloads: dict[tuple[bool, int], torch.Tensor] = {}  # of this revision
@@ -52,7 +52,7 @@ class VulkanLayer(CacheLayerMixin):
         self.form = Form(heads, head_dim, value_dim, key_states.dtype, value_states.dtype)
         self.store = self._handover().take_store(id(self), batch, self.form)
         if self.store is None:
-            self.store = LayerStore(
+            self.store = KVCache(
                 batch, heads, head_dim, value_dim=value_dim, dtype=self._dtype, device=self._device
             )
         self.is_initialized = True
@@ -77,11 +77,8 @@ class VulkanLayer(CacheLayerMixin):
         assert self.store is not None
         if needy := tensors.needing_gradients((key_states, value_states), None):
             key_states, value_states = key_states.detach(), value_states.detach()
-        earlier = len(self.store)
-        if self.store.put(key_states, value_states):
-            return self._tensors(earlier, 1, needy)
         self.pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
-        return self._tensors(earlier, key_states.shape[2], needy)
+        return self._tensors(len(self.store), key_states.shape[2], needy)
 
     def get_seq_length(self) -> int:
         held = 0 if self.store is None else len(self.store)
@@ -157,13 +154,13 @@ class VulkanLayer(CacheLayerMixin):
         assert self.store is not None
         self._handover().leave_store(self.store, self.form)
 
-    def take_pending(self) -> Pair | None:
+    def take_pending(self) -> Pair | tuple[()]:
         """The tokens that the store still lacks. If it refuses them, they were never added."""
         if self.downloads and any(download._version for download in self.downloads.values()):
             self.downloads = {}
             _refuse_edit()
         pending, self.pending = self.pending, None
-        return pending
+        return pending or ()
 
     def flush(self) -> None:
         if (pending := self.take_pending()) and self.store is not None:
