@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from vk_sdpa import host, pieces
 from vk_sdpa.calls import DeviceLike, Request, config_from_environment, filed_under, find_device
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import AnyArray, Device, plan_key
-from vk_sdpa.device.queue import Chore, Queue
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError, LimitError
 from vk_sdpa.planning.plan import Plan
 from vk_sdpa.planning.problem import (
@@ -20,7 +19,6 @@ from vk_sdpa.planning.problem import (
     MAX_LENGTH,
     THIN_QUERIES,
     key_bucket,
-    shortest_in_bucket,
 )
 from vk_sdpa.planning.view import F32, FLOATS, I8
 from vk_sdpa.quantized import Quantized
@@ -126,53 +124,12 @@ class KVCache:
             held = store.layout if store else (self._allocator, self.batch, self._dtypes)
             key = (kind, held, length.bit_length()) if kind else None  # one for each size of bucket
             step = self.last_step = filed_under(device, key)
-            if step is None or (length := length + step.new_tokens) not in step.lengths:
+            if not (step and step.shortest <= (length := length + step.new_tokens) <= step.longest):
                 return self._new_step(key, arrays, options)
             store = store or step.layout.allocate(device)
             arrays |= store
             self._commit(store, length, device.run_attention(step.plan, arrays, length))
         return arrays["out"]
-
-    def repeat_step(self, q: Any, k: Any, v: Any, length: int, check: Chore) -> Any:
-        """Runs `last_step` on these host tensors at once, and `check` while the device works.
-
-        They bring the cache to `length`. Nothing else about them is known until `check` calls
-        `confirm`. Returns a tensor of [batch, queries, heads, value_dim], or None if the guess was
-        wrong or refused. Then, as after an error, the entries are as they were.
-        """
-        device = self.device
-        with device.lock:
-            step, store = self.last_step, self._store
-            if not (step and step.is_plain and store and store.layout is step.layout):
-                return None
-            if length != self._length + step.new_tokens or length not in step.lengths:
-                return None
-            commands = step.plan.commands
-            result = device.guarded(Queue.rerun, commands, store, (q, k, v), length, check)
-            if result is None or self.last_step is None:
-                return None
-            out, self._length = result.tokens_first.clone(), length
-        return out
-
-    def confirm(self, kind: Hashable) -> bool:
-        """Forgets `last_step` unless it is of this kind, and no tuning has dropped it since."""
-        step = self.last_step
-        if step and step.key[0] == kind and step.key in self.device.plans:
-            self.device.count_call(step.plan)
-            return True
-        self.last_step = None
-        return False
-
-    def empty_twin(self) -> KVCache:
-        """An empty cache like this one, ready to repeat its last step.
-
-        Without a capacity there are no zeros to write, so this can be a `check` of `repeat_step`.
-        """
-        twin = object.__new__(KVCache)
-        twin._begin(self.device, self.batch, self._allocator, self._dtypes)
-        if step := self.last_step:
-            twin.last_step, twin._store = step, step.layout.allocate(self.device)
-        return twin
 
     @untraced
     def explain(
@@ -196,7 +153,7 @@ class KVCache:
         )
 
     @untraced
-    def copy(self, start: int = 0) -> KVCache:
+    def copy(self, start: int = 0) -> Self:
         """A cache of its own, with the entries from `start` on."""
         with self.device.lock:
             twin = object.__new__(type(self))
@@ -238,8 +195,7 @@ class KVCache:
         self._commit(store, length, request.run())
         kept_or_made_store = store and (store is old_store or not old_store)
         if key and kept_or_made_store and (plan := repeatable_plan(request, arrays, options)):
-            lengths = range(shortest_in_bucket(length), plan.problem.kv_len + 1)
-            step = Step(key, plan, length - old_length, lengths, store.layout)
+            step = Step(key, plan, length - old_length, length, store.layout)
             self.last_step = self.device.plans[key] = step
         return request.results()
 

@@ -3,36 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from vk_sdpa import host
 from vk_sdpa.calls import Request
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.planning.plan import STEP_INPUTS, Plan
+from vk_sdpa.planning.problem import shortest_in_bucket
 from vk_sdpa.store import Layout
 
 PLAIN = (type(None), bool, int, float, str, tuple)  # options that a key can hold as they are
 Key = tuple[Hashable, Hashable, int]  # a kind of call, what the cache holds, and its bucket
 
 
-@dataclass(frozen=True)
 class Step:
     """A call that passed every check. Those like it, on any cache, go straight to its plan."""
 
-    key: Key
-    plan: Plan
-    new_tokens: int
-    lengths: range  # that it may bring a cache to
-    layout: Layout
+    __slots__ = (
+        "commands",
+        "is_packed",
+        "is_plain",
+        "key",
+        "layout",
+        "longest",
+        "new_tokens",
+        "plan",
+        "shortest",
+    )
 
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether q and the new k and v are all that goes up, and none of them is broadcast."""
-        commands = self.plan.commands
-        are_whole = all(view.unbroadcast() == view for view in commands.uploads.values())
-        return bool(commands.stages) and commands.uploads.keys() == {*STEP_INPUTS} and are_whole
+    def __init__(self, key: Key, plan: Plan, new_tokens: int, length: int, layout: Layout) -> None:
+        self.key, self.plan, self.new_tokens, self.layout = key, plan, new_tokens, layout
+        # The lengths that it may bring a cache to.
+        self.shortest, self.longest = shortest_in_bucket(length), plan.problem.kv_len
+        commands = self.commands = plan.commands
+        uploads, downloads = commands.uploads.values(), commands.downloads.values()
+        # Whether q and the new k and v are all that goes up, and none of them is broadcast.
+        self.is_plain = (
+            bool(commands.stages)
+            and commands.uploads.keys() == {*STEP_INPUTS}
+            and all(view.unbroadcast() == view for view in uploads)
+        )
+        self.is_packed = self.is_plain and all(view.is_packed for view in (*uploads, *downloads))
 
 
 def options_key(options: dict[str, Any]) -> tuple[Any, ...]:

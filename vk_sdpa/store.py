@@ -12,6 +12,7 @@ import numpy as np
 
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import Device
+from vk_sdpa.device.queue import Residents
 from vk_sdpa.device.shards import Shard, joined
 from vk_sdpa.errors import LimitError
 from vk_sdpa.planning.numbers import even_share, round_up
@@ -24,7 +25,7 @@ Dtypes = tuple[DType, DType]
 Views = tuple[View, View]
 
 
-class Store(dict[str, DeviceArray]):
+class Store(Residents):
     """k and v, and k_scale and v_scale where they are int8. Empty until a cache's first append."""
 
     __slots__ = ("layout",)

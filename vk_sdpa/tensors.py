@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -43,19 +43,6 @@ def writable(array: NDArray[Any]) -> torch.Tensor:
     return from_numpy(array)
 
 
-def writer(targets: list[torch.Tensor]) -> Callable[[tuple[torch.Tensor, ...]], bool]:
-    """Copies its sources to these in one call of torch's, and tells whether torch could."""
-
-    def write(sources: tuple[torch.Tensor, ...]) -> bool:
-        try:
-            torch._foreach_copy_(targets, sources)
-        except RuntimeError:
-            return False
-        return True
-
-    return write
-
-
 def needing_gradients(inputs: Iterable[Any], out: Any) -> list[torch.Tensor]:
     if not torch.is_grad_enabled():
         return []
@@ -74,6 +61,11 @@ def are_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()  # amid a model this is warm, since modules call it
     )
+
+
+def can_copy(x: torch.Tensor) -> bool:
+    is_plain = type(x) is torch.Tensor and x.is_cpu and x.layout is torch.strided
+    return is_plain and not are_traced()
 
 
 def plan_key(settings: Hashable, arrays: Mapping[str, Any]) -> tuple[Any, ...] | None:

@@ -13,6 +13,7 @@ from tests.transformers.models import WINDOW, tiny
 from vk_sdpa import reference
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
+from vk_sdpa.transformers.layer_store import LayerStore
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::vk_sdpa.PerformanceWarning"),
@@ -83,7 +84,7 @@ def test_a_guessed_result_has_the_usual_strides(dim):
 @torch.no_grad()
 def test_only_a_layer_that_is_yet_to_come_gets_a_store_ahead(monkeypatch):
     cache = after_a_known_prompt()
-    monkeypatch.setattr(vk_sdpa.KVCache, "empty_twin", lambda _: pytest.fail("made a store"))
+    monkeypatch.setattr(LayerStore, "empty_twin", lambda _: pytest.fail("made a store"))
     for _ in range(3):  # as cross-attention reads a layer
         held = cache.layers[0].keys, cache.layers[0].values
         vulkan_attention(torch.nn.Module(), torch.randn(2, 4, 1, 16), *held, is_causal=False)
@@ -94,7 +95,7 @@ def test_no_room_for_the_next_layers_store_does_not_fail_this_one(monkeypatch):
     def refuse(_):
         raise vk_sdpa.OutOfMemory("no room")
 
-    monkeypatch.setattr(vk_sdpa.KVCache, "empty_twin", refuse)
+    monkeypatch.setattr(LayerStore, "empty_twin", refuse)
     assert prompt(after_a_known_prompt(), 1) == 1
 
 

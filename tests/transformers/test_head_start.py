@@ -14,8 +14,21 @@ from vk_sdpa import reference
 from vk_sdpa.device.memory import Place
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
+from vk_sdpa.transformers.layer_store import LayerStore
 
 pytestmark = pytest.mark.usefixtures("unpaced")
+
+
+@pytest.fixture(autouse=True, params=["bytes", "tensors"])
+def way(request, monkeypatch):
+    """How a guess's inputs are copied."""
+    if request.param == "tensors":
+        monkeypatch.setattr("vk_sdpa.transformers.snapshot.MAX_BYTES", 0)
+    return request.param
+
+
+def changed(x, name, change):
+    return change[name](x) if name in (change or ()) else x
 
 
 class Layer:
@@ -29,16 +42,17 @@ class Layer:
         for _ in range(4):
             self.step()
 
-    def add(self, factor=1.0, tokens=1):
+    def add(self, factor=1.0, tokens=1, change=None):
         k, v = torch.randn(2, 2, 2, tokens, 16).half().float()
         self.k, self.v = torch.cat([self.k, k], 2), torch.cat([self.v, v], 2)
-        return self.cache.update(k, v * factor, 0)
+        return self.cache.update(changed(k, "k", change), changed(v * factor, "v", change), 0)
 
     @torch.no_grad()
-    def step(self, entries=None, q_shape=(2, 4, 1, 16), **options):
+    def step(self, entries=None, q_shape=(2, 4, 1, 16), change=None, **options):
         """Checks the result, and returns the number of submissions."""
         q, before = torch.randn(q_shape), self.stats["submits"]
-        out, _ = vulkan_attention(torch.nn.Module(), q, *entries or self.add(), **options)
+        given = changed(q, "q", change), *(entries or self.add())
+        out, _ = vulkan_attention(torch.nn.Module(), *given, **options)
         arrays = (x.numpy() for x in (q, self.k, self.v))
         expected = reference.attention(*arrays, scale=options.get("scaling"))
         assert_close(out.transpose(1, 2).numpy(), expected, self.cache.layers[0].store.keys.dtype)
@@ -53,13 +67,55 @@ def test_a_right_guess_is_the_only_run_and_a_wrong_one_is_run_again():
 
 
 @pytest.mark.parametrize(
-    ("shape", "submits"), [((1, 4, 1, 16), 2), ((2, 8, 1, 16), 1), ((2, 4, 3, 16), 1)]
+    ("shape", "passes_as"),
+    [
+        ((1, 4, 1, 16), "tensors"),
+        ((2, 2, 2, 16), "bytes"),
+        ((2, 8, 1, 16), ""),
+        ((2, 4, 3, 16), ""),
+    ],
 )
-def test_a_query_of_another_shape_is_no_part_of_a_guess(shape, submits):
-    """One that torch can broadcast is found out only after the guess has run."""
+def test_a_query_of_another_shape_is_no_part_of_a_guess(way, shape, passes_as):
+    """One that torch can broadcast, or that has the same size, is found out after the guess."""
     layer = Layer()
-    assert layer.step(q_shape=shape, is_causal=False) == submits
+    assert layer.step(q_shape=shape, is_causal=False) == 1 + (way == passes_as)
     assert layer.cache.get_seq_length() == 45
+
+
+def test_torch_copies_no_small_token(way, monkeypatch):
+    layer, copy, copies = Layer(), torch._foreach_copy_, []
+    monkeypatch.setattr(torch, "_foreach_copy_", lambda *lists: copies.append(copy(*lists)))
+    assert layer.step() == 1
+    assert len(copies) == (way == "tensors")
+
+
+def with_gaps(x):
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def negated_lazily(x):
+    return torch._neg_view(-x)
+
+
+def amid_others(x):
+    return torch.stack([x + 1, x, x + 2])[1]
+
+
+@pytest.mark.parametrize("disguise", [with_gaps, negated_lazily, amid_others, torch.nn.Parameter])
+@pytest.mark.parametrize("which", ["q", "k", "v"])
+@torch.no_grad()
+def test_a_tensor_counts_by_its_values_and_not_by_its_memory(disguise, which):
+    layer = Layer()
+    for _ in range(3):
+        layer.step(layer.add(change={which: disguise}), change={which: disguise})
+
+
+def test_the_caller_may_reuse_a_token_before_attention():
+    layer, given = Layer(), []
+    entries = layer.add(change=dict.fromkeys("kv", lambda x: given.append(x) or x))
+    for x in given:
+        x.zero_()
+    assert layer.step(entries) == 1
 
 
 def test_one_token_is_not_guessed_to_be_several():
@@ -133,14 +189,14 @@ def test_a_call_that_is_refused_after_its_guess_began_can_be_made_again():
 
 
 def test_ctrl_c_after_a_right_guess_does_not_add_its_token_twice(monkeypatch):
-    layer, repeat_step = Layer(), vk_sdpa.KVCache.repeat_step
+    layer, repeat_step = Layer(), LayerStore.repeat_step
 
     def interrupted(*arguments):
         assert repeat_step(*arguments) is not None
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:
-        patched.setattr(vk_sdpa.KVCache, "repeat_step", interrupted)
+        patched.setattr(LayerStore, "repeat_step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             layer.step()
     layer.step()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import cycle, pairwise
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakValueDictionary, ref
 
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
@@ -18,7 +18,7 @@ from vk_sdpa.device.launch import KERNELS, Launch
 from vk_sdpa.device.memory import Buffer, Lease, Memory
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
-from vk_sdpa.device.staging import Window
+from vk_sdpa.device.staging import Staging, Window
 from vk_sdpa.device.workspace import REFUSED, Script, Workspace
 from vk_sdpa.errors import DeviceError
 from vk_sdpa.planning.info import DeviceInfo
@@ -26,6 +26,7 @@ from vk_sdpa.planning.plan import Commands
 
 if TYPE_CHECKING:
     from vk_sdpa.device._kompute import Manager, Sequence
+    from vk_sdpa.device.array import DeviceArray
 
 MAX_KEPT = 512  # workspaces, and as many recordings
 POLL_MICROSECONDS = 2000  # waking from a blocked wait costs as much as a short call does
@@ -37,12 +38,30 @@ CORE_SPEED, SOFTWARE_CORE_SPEED = 2e11, 2e9
 
 # Work for the host while it waits, where it can be, and always before results are read. A retried
 # run repeats it. It may allocate arrays, but must run nothing: the workspace is busy.
-Chore = Callable[[], None]
+Chore = Callable[[], object]
 
 
-class Recording(NamedTuple):
+class Guess(Protocol):
+    """A call that is taken for a cache's last step, and checked while that runs."""
+
+    def write(self, uploads: Staging, result: Window) -> bool:
+        """False if the inputs do not fit. The result lies in its window until the next call."""
+
+    def check(self) -> object:
+        """A Chore."""
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True)
+class Recording:
     sequence: Sequence
+    script: Script
     uses: set[Buffer]
+
+
+class Residents(dict[str, "DeviceArray"]):
+    """Device arrays that serve call after call."""
+
+    last_recording: ref[Recording] | None = None  # since a search is slow amid a model
 
 
 class Queue:
@@ -76,27 +95,23 @@ class Queue:
             return True
         workspace = self._workspaces.get(commands) or self._new_workspace(commands)
         workspace.uploads.write(arrays)
-        accepted = self._execute(workspace, arrays, kv_len, None)
+        recording = self._recordings.get(workspace.recording_key(arrays))
+        accepted = self._execute(workspace, recording, arrays, kv_len, None)
         workspace.downloads.read(arrays)
         return accepted
 
-    def rerun(
-        self,
-        commands: Commands,
-        store: Mapping[str, Any],
-        inputs: tuple[Any, ...],
-        kv_len: int,
-        meanwhile: Chore,
-    ) -> Window | None:
-        """Runs a cache's step on tensors, with the least work before the device starts.
+    def rerun(self, commands: Commands, store: Residents, guess: Guess, kv_len: int) -> bool:
+        """Runs a cache's step with the least work before the device starts.
 
-        Returns where its result lies until the next call, or None if the tensors do not fit the
-        step or the append was refused.
+        False if the guess does not fit the step, or the append was refused.
         """
         workspace = self._workspaces.get(commands) or self._new_workspace(commands)
-        fit = workspace.uploads.write_step(inputs)
-        accepted = fit and self._execute(workspace, store, kv_len, meanwhile)
-        return workspace.downloads.windows["out"] if accepted else None
+        recording = store.last_recording() if store.last_recording else None
+        if not (recording and recording.script is workspace.script):
+            recording = self._recordings.get(workspace.recording_key(store))
+            store.last_recording = ref(recording) if recording else None
+        fits = guess.write(workspace.uploads, workspace.downloads.windows["out"])
+        return fits and self._execute(workspace, recording, store, kv_len, guess.check)
 
     def timer(
         self,
@@ -144,10 +159,15 @@ class Queue:
         return workspace
 
     def _execute(
-        self, workspace: Workspace, arrays: Mapping[str, Any], kv_len: int, meanwhile: Chore | None
+        self,
+        workspace: Workspace,
+        recording: Recording | None,
+        arrays: Mapping[str, Any],
+        kv_len: int,
+        meanwhile: Chore | None,
     ) -> bool:
         workspace.begin(kv_len)
-        if recording := self._recordings.get(workspace.recording_key(arrays)):
+        if recording:
             self._submit(workspace, recording.sequence, meanwhile)
         else:
             self._run_paced(workspace, arrays)
@@ -168,7 +188,7 @@ class Queue:
             if key not in self._recordings:
                 padded = whole_runs(replace(commands, stages=commands.recorded_stages))
                 sequence = self._record(launch, padded, sends=True, fetches=True)
-                self._recordings[key] = Recording(sequence, launch.uses)
+                self._recordings[key] = Recording(sequence, workspace.script, launch.uses)
             self._submit_timed(workspace, self._recordings[key].sequence, whole)
             return
         for number, runs in enumerate(self.pacer.submissions(commands)):
@@ -192,11 +212,12 @@ class Queue:
     def _submit(
         self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
     ) -> None:
-        mark, poll = workspace.mark, next(self._polls)
+        mark, poll = workspace.mark, 0
         if mark is not None:
             workspace.status[mark] = 0
         try:
             sequence.submit()
+            poll = next(self._polls)
             self._stats["submits"] += 1
             if meanwhile:
                 meanwhile()

@@ -41,6 +41,11 @@ class Window:
         )
 
     @cached_property
+    def memory(self) -> memoryview:
+        """The bytes of a packed window."""
+        return self.array.view(np.uint8).data.cast("B")
+
+    @cached_property
     def tensor(self) -> Any:
         return host.tensors().writable(self.array)
 
@@ -75,9 +80,12 @@ class Staging:
             copy_together(large)
 
     @cached_property
-    def write_step(self) -> Any:
-        """A quicker `write`, for a tuple of STEP_INPUTS as tensors. False if they do not fit."""
-        return host.tensors().writer([self.windows[name].tensor for name in STEP_INPUTS])
+    def step_tensors(self) -> list[Any]:
+        return [self.windows[name].tensor for name in STEP_INPUTS]
+
+    @cached_property
+    def step_memories(self) -> list[memoryview]:
+        return [self.windows[name].memory for name in STEP_INPUTS]
 
     def read(self, arrays: Mapping[str, Any]) -> None:
         for name, window in self.windows.items():

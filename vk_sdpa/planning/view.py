@@ -77,6 +77,13 @@ class View(NamedTuple):
         return _moving_axes(self.shape, self.strides)
 
     @property
+    def is_packed(self) -> bool:
+        """Row-major, without gaps or repeats."""
+        steps = (prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        axes = zip(self.shape, self.strides, steps, strict=True)
+        return all(size == 1 or stride == step for size, stride, step in axes)
+
+    @property
     def transposed(self) -> bool:
         """Whether consecutive elements run down the columns."""
         axes = self.moving_axes

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from vk_sdpa import tensors
-from vk_sdpa.cache import KVCache
 from vk_sdpa.calls import config_from_environment
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.steps import options_key
 from vk_sdpa.transformers.deferred import Deferred
+from vk_sdpa.transformers.layer_store import LayerStore
 from vk_sdpa.transformers.masks import Options
 from vk_sdpa.transformers.notices import warn_once
+from vk_sdpa.transformers.snapshot import Pair, Snapshot
 
 if TYPE_CHECKING:
     from vk_sdpa.transformers.layer import VulkanLayer
 
-Pair = tuple[torch.Tensor, torch.Tensor]
 Translate = Callable[[], Options]  # checks a model's arguments, and turns them into ours
 CPU = torch.device("cpu")
 
@@ -33,7 +33,7 @@ class Entries:
     def __init__(
         self,
         layer: VulkanLayer,
-        store: KVCache,
+        store: LayerStore,
         surplus: int,
         length: int,
         needy: list[torch.Tensor],
@@ -47,18 +47,18 @@ class Entries:
     def attend(self, q: torch.Tensor, options: Options) -> torch.Tensor:
         layer, store = self._layer, self._store
         self._check_current()
-        k, v = layer.take_pending() or (None, None)
+        new = layer.take_pending()
         if self._shows_surplus(q, options):
-            if k is not None:
-                store.append(k, v)
-            store, k, v = store.copy(self._surplus), None, None
+            if new:
+                store.append(*new.tensors())
+            store, new = store.copy(self._surplus), None
         elif self._surplus and (mask := options.get("mask")) is not None and mask.shape[-1] > 1:
             options = options | {"mask": torch.nn.functional.pad(mask, (self._surplus, 0))}
         out, heads_first = new_result(q.shape, store.batch, store.value_dim, q.dtype)
+        k, v = new.tensors() if new else (None, None)
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
-        kind = _kind_of_step(q, k, v, options) if _can_copy(q) else None
         is_first = not len(store)
-        store.step(kind, arrays, options)
+        store.step(_kind_of_step(q, new, options), arrays, options)
         if is_first:
             layer.leave_store()
         layer.trim()
@@ -70,22 +70,24 @@ class Entries:
         Returns None if `attend` would have taken another.
         """
         layer, store, out = self._layer, self._store, None
-        is_current = self._revision == layer.revision
-        if not (store.last_step and layer.pending and is_current and _can_copy(q)):
+        new = layer.pending
+        if not (new and self._revision == layer.revision):
             return None
-        (k, v), layer.pending = layer.pending, None
 
-        def check() -> None:
+        def check() -> bool:
             options = translate()
-            kind = None if self._shows_surplus(q, options) else _kind_of_step(q, k, v, options)
-            if store.confirm(kind) and not len(store):
+            hides_surplus = not self._shows_surplus(q, options)
+            is_right = store.confirm(_kind_of_step(q, new, options) if hides_surplus else None)
+            if is_right and not len(store):
                 layer.leave_store()
+            return is_right
 
+        layer.pending = None
         try:
-            out = store.repeat_step(q, k, v, self._surplus + self._length, check)
+            out = store.repeat_step(q, new, self._surplus + self._length, check)
         finally:  # Ctrl-C may come after the store has taken them
             if out is None and self._store_lacks_tokens():
-                layer.pending = k, v
+                layer.pending = new
         if out is not None:
             layer.trim()
         return out
@@ -146,16 +148,12 @@ class Values(Deferred):
         return self.entries.download(keys=False)
 
 
-def _can_copy(q: torch.Tensor) -> bool:
-    is_plain = type(q) is torch.Tensor and q.is_cpu and q.layout is torch.strided
-    return is_plain and not tensors.are_traced()
-
-
-def _kind_of_step(q: torch.Tensor, k: Any, v: Any, options: Options) -> Hashable:
+def _kind_of_step(q: torch.Tensor, new: Snapshot | None, options: Options) -> Hashable:
     """Quicker than KVCache's own, since k, v and the result are tensors that we made."""
+    if not tensors.can_copy(q):
+        return None
     config = options["config"] if "config" in options else config_from_environment()
-    new = k is None or (k.shape, k.dtype, v.shape, v.dtype)
-    return config, q.shape, q.dtype, q.stride(), new, options_key(options)
+    return config, q.shape, q.dtype, q.stride(), new and new.kind, options_key(options)
 
 
 def new_result(q_shape: torch.Size, batch: int, value_dim: int, dtype: torch.dtype) -> Pair:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vk_sdpa.cache import KVCache
 from vk_sdpa.errors import OutOfMemory
-from vk_sdpa.transformers.entries import Entries, Keys, Pair, Values
+from vk_sdpa.transformers.entries import Entries, Keys, Values
+from vk_sdpa.transformers.layer_store import LayerStore
+from vk_sdpa.transformers.snapshot import Pair
 
 UNSHARED = 2  # references to an attribute that is kept nowhere else: its own, and getrefcount's
 
@@ -30,7 +31,7 @@ class Handover:
 
     def __init__(self) -> None:
         self._waiting: set[int] = set()  # ids of the layers that have no store yet
-        self._spare: tuple[KVCache, Form] | None = None
+        self._spare: tuple[LayerStore, Form] | None = None
         self.drop_stand_ins()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Handover:
@@ -42,13 +43,13 @@ class Handover:
         self._spare = None
         self.drop_stand_ins()
 
-    def leave_store(self, like: KVCache, form: Form) -> None:
+    def leave_store(self, like: LayerStore, form: Form) -> None:
         """Readies the next layer to repeat this one's first step, if a miss would cost little."""
         if self._waiting and like.last_step and like.last_step.plan.commands.is_light:
             with suppress(OutOfMemory):  # a layer that needs the memory will ask for it itself
                 self._spare = like.empty_twin(), form
 
-    def take_store(self, layer: int, batch: int, form: Form) -> KVCache | None:
+    def take_store(self, layer: int, batch: int, form: Form) -> LayerStore | None:
         self._waiting.discard(layer)
         spare, self._spare = self._spare, None
         return spare[0] if spare and (spare[0].batch, spare[1]) == (batch, form) else None

@@ -10,13 +10,14 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from vk_sdpa import tensors
-from vk_sdpa.cache import KVCache
 from vk_sdpa.device.device import Device
-from vk_sdpa.errors import ArgumentError, ArgumentTypeError
+from vk_sdpa.errors import ArgumentError
 from vk_sdpa.graph_break import outside_the_graph
 from vk_sdpa.planning.problem import UNBOUNDED
-from vk_sdpa.transformers.entries import Entries, Pair
+from vk_sdpa.transformers.entries import Entries
 from vk_sdpa.transformers.handover import Form, Handover
+from vk_sdpa.transformers.layer_store import LayerStore
+from vk_sdpa.transformers.snapshot import Pair, Snapshot
 
 
 class VulkanLayer(CacheLayerMixin):
@@ -38,12 +39,12 @@ class VulkanLayer(CacheLayerMixin):
         self.reset()
 
     def reset(self) -> None:
-        self.store: KVCache | None = None
+        self.store: LayerStore | None = None
         self.is_initialized = False
         self.revision += 1
         self.downloads: dict[tuple[bool, int], torch.Tensor] = {}  # of this revision
         self._dropped = 0
-        self.pending: Pair | None = None
+        self.pending: Snapshot | None = None
         self._handover().await_layer(id(self))
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
@@ -52,7 +53,7 @@ class VulkanLayer(CacheLayerMixin):
         self.form = Form(heads, head_dim, value_dim, key_states.dtype, value_states.dtype)
         self.store = self._handover().take_store(id(self), batch, self.form)
         if self.store is None:
-            self.store = KVCache(
+            self.store = LayerStore(
                 batch, heads, head_dim, value_dim=value_dim, dtype=self._dtype, device=self._device
             )
         self.is_initialized = True
@@ -63,26 +64,19 @@ class VulkanLayer(CacheLayerMixin):
         return outside_the_graph(self._add, key_states, value_states)
 
     def _add(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Pair:
-        is_dense = key_states.layout is value_states.layout is torch.strided
-        if not (is_dense and key_states.is_cpu and value_states.is_cpu):
-            raise ArgumentTypeError(
-                f"k is {key_states.layout} on {key_states.device} and v is {value_states.layout} "
-                f"on {value_states.device}, and both must be dense torch tensors on the CPU. Move "
-                'the model with model.to("cpu").'
-            )
+        new = Snapshot(key_states, value_states)
         if self.store is None:
             self.lazy_initialization(key_states, value_states)
         self._before_change()
         self.trim()
         assert self.store is not None
-        if needy := tensors.needing_gradients((key_states, value_states), None):
-            key_states, value_states = key_states.detach(), value_states.detach()
-        self.pending = key_states.clone(), value_states.clone()  # the caller may reuse its own
-        return self._tensors(len(self.store), key_states.shape[2], needy)
+        needy = tensors.needing_gradients((key_states, value_states), None)
+        self.pending = new
+        return self._tensors(len(self.store), new.count, needy)
 
     def get_seq_length(self) -> int:
         held = 0 if self.store is None else len(self.store)
-        return self._dropped + held + (self.pending[0].shape[2] if self.pending else 0)
+        return self._dropped + held + (self.pending.count if self.pending else 0)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         seen = self.get_seq_length()
@@ -154,17 +148,17 @@ class VulkanLayer(CacheLayerMixin):
         assert self.store is not None
         self._handover().leave_store(self.store, self.form)
 
-    def take_pending(self) -> Pair | tuple[()]:
+    def take_pending(self) -> Snapshot | None:
         """The tokens that the store still lacks. If it refuses them, they were never added."""
         if self.downloads and any(download._version for download in self.downloads.values()):
             self.downloads = {}
             _refuse_edit()
         pending, self.pending = self.pending, None
-        return pending or ()
+        return pending
 
     def flush(self) -> None:
         if (pending := self.take_pending()) and self.store is not None:
-            self.store.append(*pending)
+            self.store.append(*pending.tensors())
 
     def trim(self) -> None:
         if self.is_sliding and not self.record_past:
