@@ -35,6 +35,8 @@ class KVCache:
     A call that raises leaves the cache as it was. One head must fit an allocation of the device.
     """
 
+    _HOST_MAY_APPEND = False
+
     @untraced
     def __init__(
         self,
@@ -53,14 +55,14 @@ class KVCache:
             _count(head_dim if value_dim is None else value_dim, "value_dim", 1, MAX_HEAD_DIM),
         )
         capacity = None if capacity is None else _count(capacity, "capacity", 0)
-        allocator = Allocator(kv_heads, dims, capacity)
+        allocator = Allocator(kv_heads, dims, capacity, self._HOST_MAY_APPEND)
         self._begin(find_device(device), batch, allocator, cache_dtypes(dtype))
 
     def _begin(
         self, device: Device, batch: int, allocator: Allocator, dtypes: Dtypes | None
     ) -> None:
         self.device, self.batch, self._allocator, self._dtypes = device, batch, allocator, dtypes
-        self.kv_heads, (self.head_dim, self.value_dim), self.capacity = allocator
+        self.kv_heads, (self.head_dim, self.value_dim), self.capacity, _ = allocator
         self._length = 0
         self._store = Store()
         self.last_step: Step | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.device import Device
+from vk_sdpa.device.memory import Place
 from vk_sdpa.device.queue import Residents
 from vk_sdpa.device.shards import Shard, joined
 from vk_sdpa.errors import LimitError
@@ -21,6 +22,7 @@ from vk_sdpa.planning.view import F32, I8, VECTOR_BYTES, DType, View
 
 FIRST_CAPACITY = 256
 MAX_LAYOUTS = 256
+MAX_HOST_ROWS = 16  # of a token's K. With more, a kernel appends sooner than Python does
 Dtypes = tuple[DType, DType]
 Views = tuple[View, View]
 
@@ -28,11 +30,15 @@ Views = tuple[View, View]
 class Store(Residents):
     """k and v, and k_scale and v_scale where they are int8. Empty until a cache's first append."""
 
-    __slots__ = ("layout",)
     layout: Layout
 
     def first(self, count: int) -> dict[str, DeviceArray]:
         return {name: array.first_rows(count) for name, array in self.items()}
+
+    @cached_property
+    def memories(self) -> tuple[memoryview, memoryview]:
+        """Those of K and V, if the layout is mapped."""
+        return self["k"].buffer.mapped.data, self["v"].buffer.mapped.data
 
 
 def copy_entries(source: Store, target: Store, tokens: range, rows: Sequence[int] | None) -> None:
@@ -53,10 +59,13 @@ class Layout:
 
     shards: list[tuple[int, int, Views]]  # each one's first batch entry and head, and its K and V
     starts_as_zeros: bool
+    is_mapped: bool  # so that the host can append
 
     def allocate(self, device: Device) -> Store:
         if len(self.shards) == 1:
-            store = _arrays(device, self.shards[0][2])
+            store = _arrays(
+                device, self.shards[0][2], Place.INBOX if self.is_mapped else Place.DEVICE
+            )
         else:
             made = [(entry, head, _arrays(device, views)) for entry, head, views in self.shards]
             store = Store(
@@ -76,11 +85,18 @@ class Allocator(NamedTuple):
     heads: int
     dims: tuple[int, int]
     capacity: int | None
+    host_may_append: bool
 
     def allocate(self, device: Device, batch: int, length: int, dtypes: Dtypes) -> Store:
         """With room for `length` tokens at least. With a fixed capacity, it holds zeros."""
         room, heads_per_shard = self._room(device, batch, length, dtypes)
-        return _layout(self, batch, room, heads_per_shard, dtypes).allocate(device)
+        is_mapped = (
+            self.host_may_append
+            and device.queue.memory.inbox_is_ample
+            and batch * self.heads <= min(MAX_HOST_ROWS, heads_per_shard)
+            and I8 not in dtypes
+        )
+        return _layout(self, batch, room, heads_per_shard, dtypes, is_mapped).allocate(device)
 
     def _room(self, device: Device, batch: int, length: int, dtypes: Dtypes) -> tuple[int, int]:
         """The tokens to make room for, and how many heads of those fit one allocation."""
@@ -111,7 +127,9 @@ class Allocator(NamedTuple):
 
 
 @lru_cache(MAX_LAYOUTS)
-def _layout(of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: Dtypes) -> Layout:
+def _layout(
+    of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: Dtypes, is_mapped: bool
+) -> Layout:
     heads = even_share(of.heads, heads_per_shard)
     entries = even_share(batch, max(heads_per_shard // of.heads, 1))
     shards = []
@@ -119,12 +137,12 @@ def _layout(of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: 
         leading = min(entries, batch - entry), min(heads, of.heads - head), room
         k, v = (View.dense(dtypes[i], (*leading, of.dims[i])) for i in (0, 1))
         shards.append((entry, head, (k, v)))
-    return Layout(shards, starts_as_zeros=of.capacity is not None)
+    return Layout(shards, starts_as_zeros=of.capacity is not None, is_mapped=is_mapped)
 
 
-def _arrays(device: Device, views: Views) -> Store:
+def _arrays(device: Device, views: Views, place: Place = Place.DEVICE) -> Store:
     k, v = views
-    arrays = Store(k=device.allocate(k), v=device.allocate(v))
+    arrays = Store(k=device.allocate(k, place), v=device.allocate(v, place))
     if I8 in (k.dtype, v.dtype):  # interleaved, so that any range of tokens lies in one binding
         batch, heads, room, _ = k.shape
         scales = device.empty((batch, heads, 2 * room), F32).reshape(batch, heads, room, 2)

@@ -19,12 +19,14 @@ from vk_sdpa.transformers.layer_store import LayerStore
 pytestmark = pytest.mark.usefixtures("unpaced")
 
 
-@pytest.fixture(autouse=True, params=["bytes", "tensors"])
+@pytest.fixture(autouse=True, params=["host append", "bytes", "tensors"])
 def way(request, monkeypatch):
     """How a guess's inputs are copied."""
     if request.param == "tensors":
         monkeypatch.setattr("vk_sdpa.transformers.snapshot.MAX_BYTES", 0)
-    return request.param
+    if request.param != "host append":
+        monkeypatch.setattr("vk_sdpa.store.MAX_HOST_ROWS", 0)
+    return "tensors" if request.param == "tensors" else "bytes"
 
 
 def changed(x, name, change):

@@ -23,6 +23,7 @@ from vk_sdpa.bounded import Bounded
 from vk_sdpa.device import driver, staging
 from vk_sdpa.device.array import DeviceArray
 from vk_sdpa.device.disk import DiskCache
+from vk_sdpa.device.memory import Place
 from vk_sdpa.device.probe import with_layouts
 from vk_sdpa.device.queue import Queue
 from vk_sdpa.device.shards import ShardedArray
@@ -138,9 +139,9 @@ class Device:
             )
         return values
 
-    def allocate(self, view: View) -> DeviceArray:
+    def allocate(self, view: View, place: Place = Place.DEVICE) -> DeviceArray:
         with self.lock:
-            return DeviceArray(self, self.guarded(Queue.lease, view.end), view)
+            return DeviceArray(self, self.guarded(Queue.lease, view.end, place), view)
 
     def copy(self, source: AnyArray, target: AnyArray) -> None:
         sharded = source if isinstance(source, ShardedArray) else target

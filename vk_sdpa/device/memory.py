@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from enum import Enum
+from enum import StrEnum
 from functools import lru_cache
 from itertools import chain, count
 from typing import TYPE_CHECKING
@@ -34,7 +34,7 @@ MAX_WORKSPACE_BYTES = 1 << 30  # kept between calls
 _serials = count()
 
 
-class Place(Enum):
+class Place(StrEnum):
     DEVICE = "device"  # fastest for kernels
     INBOX = "inbox"  # device memory that the host can write, slowly
     HOST = "host"  # fastest for the host
@@ -84,7 +84,7 @@ class Memory:
         self.ended: deque[ref[Lease]] = deque()  # leases may end on any thread
         self.buffers: WeakSet[Buffer] = WeakSet()
         self.needs_trim = False
-        self._pool: dict[int, list[Buffer]] = {}  # by size, the longest unused first
+        self._pool: dict[tuple[int, Place], list[Buffer]] = {}  # the longest unused first
         self._largest = round_up(device.max_allocation_bytes, 16)
         self._workspace: dict[tuple[str, Place], Buffer] = {}
 
@@ -115,12 +115,12 @@ class Memory:
         """Held for reuse, and not by any array."""
         return _total_bytes((*self._spares(), *(self._lent[lease] for lease in self.ended)))
 
-    def lease(self, size: int) -> Lease:
+    def lease(self, size: int, place: Place) -> Lease:
         if self.ended:
             self._collect()
         size, lease = self._rounded(size), Lease()
-        fitting = self._pool.get(size)
-        lease.buffer = fitting.pop() if fitting else self._allocate(size, Place.DEVICE)
+        fitting = self._pool.get((size, place))
+        lease.buffer = fitting.pop() if fitting else self._allocate(size, place)
         self._lent[ref(lease, self.ended.append)] = lease.buffer
         return lease
 
@@ -163,16 +163,17 @@ class Memory:
 
     def _collect(self) -> None:
         """Pools the buffers of dead arrays."""
-        pool = {size: fitting for size, fitting in self._pool.items() if fitting}
+        pool = {kind: fitting for kind, fitting in self._pool.items() if fitting}
         while self.ended:
             buffer = self._lent.pop(self.ended.popleft())
-            fitting = pool[buffer.size] = pool.pop(buffer.size, [])
+            kind = buffer.size, buffer.place
+            fitting = pool[kind] = pool.pop(kind, [])
             # They leave in the order they were made, so repeated work finds its recordings again.
             insort(fitting, buffer, key=lambda each: -each.serial)
         self._pool = pool
         number = sum(map(len, pool.values()))
-        total = sum(size * len(fitting) for size, fitting in pool.items())
-        for size, fitting in pool.items():
+        total = sum(size * len(fitting) for (size, _), fitting in pool.items())
+        for (size, _), fitting in pool.items():
             while fitting and (number > MAX_POOLED_BUFFERS or total > MAX_POOLED_BYTES):
                 number, total = number - 1, total - size
                 self._on_release(fitting.pop(0))
@@ -187,7 +188,7 @@ class Memory:
             tensor = self._manager.tensor(size, flags)
         except OutOfMemory as error:
             raise OutOfMemory(
-                f"{self.device.name} has no room for {size:,} bytes of {place.value} memory "
+                f"{self.device.name} has no room for {size:,} bytes of {place} memory "
                 f"({error}). Free some arrays or caches, or pass smaller ones."
             ) from None
         self._stats["allocations"] += 1

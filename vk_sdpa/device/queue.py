@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary, ref
 from vk_sdpa.bounded import Bounded
 from vk_sdpa.device.driver import Physical
 from vk_sdpa.device.launch import KERNELS, Launch
-from vk_sdpa.device.memory import Buffer, Lease, Memory
+from vk_sdpa.device.memory import Buffer, Lease, Memory, Place
 from vk_sdpa.device.pacing import SUBMISSION_SECONDS, Pacer, Run, whole_runs
 from vk_sdpa.device.pipelines import Pipelines
 from vk_sdpa.device.staging import Staging, Window
@@ -86,8 +86,8 @@ class Queue:
         self._polls = cycle([*polls, 0] if self._avoids_fences else polls)
         self._tick = physical.report["timestampPeriod"] * 1e-9
 
-    def lease(self, size: int) -> Lease:
-        return self.memory.lease(size)
+    def lease(self, size: int, place: Place) -> Lease:
+        return self.memory.lease(size, place)
 
     def run(self, commands: Commands, arrays: Mapping[str, Any], kv_len: int) -> bool:
         """False if an append met a value that the cache cannot hold."""

@@ -14,6 +14,8 @@ from vk_sdpa.transformers.snapshot import Snapshot, bytes_of
 
 
 class LayerStore(KVCache):
+    _HOST_MAY_APPEND = True
+
     def repeat_step(
         self, q: torch.Tensor, new: Snapshot, length: int, check: Callable[[], bool]
     ) -> torch.Tensor | None:
@@ -30,14 +32,18 @@ class LayerStore(KVCache):
                 return None
             if not step.shortest <= self._length + step.new_tokens == length <= step.longest:
                 return None
+            commands = step.commands
             guess: ByteGuess | TensorGuess
             if step.is_packed and not new.clones and (q_bytes := bytes_of(q)):
-                guess = ByteGuess(q_bytes, new, check)
+                guess, append = ByteGuess(q_bytes, new, check), step.host_append
+                device.queue  # noqa: B018  # raises in a forked child, which shares the store
+                if append and append.write(store, self._length, new.k_bytes, new.v_bytes):
+                    commands = append.commands
             elif tensors.can_copy(q):
                 guess = TensorGuess(q, new, check)
             else:
                 return None
-            accepted = device.guarded(Queue.rerun, step.commands, store, guess, length)
+            accepted = device.guarded(Queue.rerun, commands, store, guess, length)
             if not accepted or self.last_step is None:
                 return None
             out, self._length = guess.read(), length
