@@ -9,6 +9,7 @@ from vk_sdpa import reference
 from vk_sdpa.planning.view import BF16, F16, F32
 
 torch = pytest.importorskip("torch")
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 tensors = pytest.importorskip("vk_sdpa.tensors")
 
 L, S, D = 5, 9, 16
@@ -250,9 +251,10 @@ def test_a_result_of_large_tensors_stays_tied_to_a_mask_that_needs_gradients():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_a_jit_trace_is_refused_and_spoils_no_later_call():
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, q: make_fx(f)(q)], ids=["jit", "fx"])
+def test_a_trace_is_refused_and_spoils_no_later_call(trace):
     q, k = random_tensors((1, 4, 1, 64), (1, 4, 5000, 64))
     expected = vk_sdpa.attention(q, k, k)
     with pytest.raises(vk_sdpa.ArgumentTypeError, match=r"Use torch\.export"):
-        torch.jit.trace(lambda x: vk_sdpa.attention(x, k, k) + 0, q)
+        trace(lambda x: vk_sdpa.attention(x, k, k) + 0, q)
     assert torch.equal(vk_sdpa.attention(q, k, k), expected)

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError, NoGradient
 from vk_sdpa.planning.view import BF16
 
+MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
+
 
 def to_numpy(tensor: torch.Tensor, name: str) -> NDArray[Any]:
-    if torch._C._get_tracing_state():
+    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(MAKE_FX):
         raise ArgumentTypeError(
-            f"{name} is being recorded by torch.jit.trace, which cannot see into vk_sdpa and would "
-            "replay a wrong result. Use torch.export or torch.compile."
+            f"{name} is being recorded by torch.jit.trace or make_fx, which cannot see into "
+            "vk_sdpa and would replay a wrong result. Use torch.export or torch.compile."
         )
     if tensor.requires_grad:
         tensor = tensor.detach()

@@ -128,12 +128,14 @@ def test_one_token_is_not_guessed_to_be_several():
 
 
 @torch.no_grad()
-def test_a_tracer_at_the_first_guess_spoils_no_later_step(device):
+def test_a_tracer_at_the_first_guess_is_refused_and_spoils_no_later_step(device):
     """Tensors that were first made under it would be copies, and not the device's memory."""
     layer = Layer()
     device.queue.memory.release_spares()
     entries = layer.add()
-    make_fx(lambda q: vulkan_attention(None, q, *entries)[0])(torch.randn(2, 4, 1, 16))
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match="make_fx"):
+        make_fx(lambda q: vulkan_attention(None, q, *entries)[0])(torch.randn(2, 4, 1, 16))
+    layer.k, layer.v = layer.k[:, :, :-1], layer.v[:, :, :-1]
     for _ in range(3):
         layer.step()
 
