@@ -79,7 +79,8 @@ class Launch:
         """
         workspace, status = self.workspace, self._buffers[STATUS_BUFFER].tensor
         bound = {binding.buffer for run in runs for binding in run.dispatch.bindings if binding}
-        if workspace.mark == STARTED and STATUS_BUFFER not in bound:
+        is_marked = workspace.ends_with_event or STATUS_BUFFER in bound
+        if workspace.mark == STARTED and not is_marked:
             sequence.fill((status, 4 * STARTED, 4), 1)
         self.record_transfers(sequence, workspace.sends if sends else [])
         self.record_runs(sequence, runs, pipelines)
@@ -88,5 +89,5 @@ class Launch:
             sequence.barrier(KERNELS_AND_COPIES, KERNELS_AND_COPIES)
             sequence.fill((status, 4 * FINISHED, 4), 1)
         sequence.barrier(KERNELS_AND_COPIES, EVERYTHING)
-        if workspace.mark is None:
+        if workspace.ends_with_event:
             sequence.end_with_event()

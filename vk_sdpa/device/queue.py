@@ -212,9 +212,8 @@ class Queue:
     def _submit(
         self, workspace: Workspace, sequence: Sequence, meanwhile: Chore | None = None
     ) -> None:
-        mark, poll = workspace.mark, 0
-        if mark is not None:
-            workspace.status[mark] = 0
+        workspace.status[workspace.mark] = 0
+        poll = 0
         try:
             sequence.submit()
             poll = next(self._polls)
@@ -223,7 +222,7 @@ class Queue:
                 meanwhile()
         finally:
             has_ended = sequence.wait(poll)
-        if not (has_ended and (mark is None or workspace.status[mark])):
+        if not (has_ended and (workspace.ends_with_event or workspace.status[workspace.mark])):
             raise DeviceError(
                 f"the driver of {self._info.name} dropped the work without an error, as some do "
                 "when the GPU is overloaded. Nothing was returned; try the call again."

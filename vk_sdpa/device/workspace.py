@@ -83,8 +83,9 @@ class Workspace:
         self.uploads = Staging(commands.uploads, host_side)
         self.downloads = Staging(commands.downloads, host_side)
         is_brief = commands.is_light and self.uploads.is_small and self.downloads.is_small
-        # The word that shows that a submission ran. With none it ends with an event, which does.
-        self.mark = FINISHED if not is_brief else None if avoids_fences else STARTED
+        # What shows that a submission ran: an event, or else this word of the status.
+        self.ends_with_event = is_brief and avoids_fences
+        self.mark = STARTED if is_brief else FINISHED
         self.script: Script | None = None  # once the pacer has let it go in one submission
 
     def recorded(self) -> Hashable:

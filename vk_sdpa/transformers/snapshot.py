@@ -21,8 +21,9 @@ class Snapshot:
     __slots__ = ("clones", "count", "k_bytes", "kind", "v_bytes")
 
     def __init__(self, k: torch.Tensor, v: torch.Tensor) -> None:
-        self.k_bytes, self.v_bytes = bytes_of(k), bytes_of(v)
-        self.clones = None if self.k_bytes and self.v_bytes else _cloned(k, v)
+        self.k_bytes = bytes_of(k)
+        self.v_bytes = self.k_bytes and bytes_of(v)
+        self.clones = None if self.v_bytes else _cloned(k, v)
         shape = k.shape
         self.count, self.kind = shape[2], (shape, k.dtype, v.shape, v.dtype)
 
