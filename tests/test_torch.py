@@ -251,7 +251,16 @@ def test_a_result_of_large_tensors_stays_tied_to_a_mask_that_needs_gradients():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, q: make_fx(f)(q)], ids=["jit", "fx"])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        lambda f, q: make_fx(f)(q),
+        lambda f, q: make_fx(f, pre_dispatch=True)(q),
+        lambda f, q: torch.func.functionalize(f)(q),
+    ],
+    ids=["jit", "fx", "fx before dispatch", "functionalize"],
+)
 def test_a_trace_is_refused_and_spoils_no_later_call(trace):
     q, k = random_tensors((1, 4, 1, 64), (1, 4, 5000, 64))
     expected = vk_sdpa.attention(q, k, k)

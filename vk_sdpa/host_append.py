@@ -16,15 +16,15 @@ class HostAppend:
 
     def __init__(self, plan: Plan, layout: Layout) -> None:
         self.commands = replace(plan.commands, stages=plan.commands.stages[1:])
-        self._views, self._position = layout.shards[0][2], -1
+        self._views, self._position = layout.views, -1
 
     @staticmethod
     def suits(plan: Plan, layout: Layout) -> bool:
-        """It takes one token, and converts nothing. Copies would share the append's stage."""
+        """It takes one token, and converts nothing."""
         given = (plan.commands.uploads[name] for name in ("new_k", "new_v"))
-        pairs = zip(given, layout.shards[0][2], strict=True)
+        pairs = zip(given, layout.views, strict=True)
         fits = all(new.shape[2] == 1 and new.dtype == held.dtype for new, held in pairs)
-        return layout.is_mapped and fits and not plan.copies
+        return layout.is_mapped and fits
 
     def write(self, store: Store, position: int, k: bytes, v: bytes) -> bool:
         """False if the bytes are too few. Whatever they are, no other position changes."""
@@ -45,5 +45,5 @@ def _rows(view: View, position: int) -> list[tuple[slice, slice]]:
     """Each head's bytes at this position of a dense array, and in a packed token."""
     batch, heads, room, dim = view.shape
     width, pitch = dim * view.dtype.itemsize, view.strides[2] * view.dtype.itemsize
-    starts = (((head * room + position) * pitch, head * width) for head in range(batch * heads))
+    starts = (((row * room + position) * pitch, row * width) for row in range(batch * heads))
     return [(slice(held, held + width), slice(new, new + width)) for held, new in starts]

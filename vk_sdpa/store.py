@@ -61,11 +61,14 @@ class Layout:
     starts_as_zeros: bool
     is_mapped: bool  # so that the host can append
 
+    @property
+    def views(self) -> Views:
+        """Those of K and V, where they lie in one shard."""
+        return self.shards[0][2]
+
     def allocate(self, device: Device) -> Store:
         if len(self.shards) == 1:
-            store = _arrays(
-                device, self.shards[0][2], Place.INBOX if self.is_mapped else Place.DEVICE
-            )
+            store = _arrays(device, self.views, Place.INBOX if self.is_mapped else Place.DEVICE)
         else:
             made = [(entry, head, _arrays(device, views)) for entry, head, views in self.shards]
             store = Store(

@@ -8,18 +8,22 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from vk_sdpa.errors import ArgumentError, ArgumentTypeError, NoGradient
 from vk_sdpa.planning.view import BF16
 
-MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
-
 
 def to_numpy(tensor: torch.Tensor, name: str) -> NDArray[Any]:
-    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(MAKE_FX):
+    if _is_recording():
         raise ArgumentTypeError(
             f"{name} is being recorded by torch.jit.trace or make_fx, which cannot see into "
             "vk_sdpa and would replay a wrong result. Use torch.export or torch.compile."
+        )
+    if torch._is_functional_tensor(tensor):
+        raise ArgumentTypeError(
+            f"{name} comes from torch.func.functionalize, which hides its values from vk_sdpa. "
+            "Use torch.export or torch.compile."
         )
     if tensor.requires_grad:
         tensor = tensor.detach()
@@ -61,8 +65,14 @@ def are_traced() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()  # amid a model this is warm, since modules call it
+        or _is_recording()
     )
+
+
+def _is_recording() -> bool:
+    """Under torch.jit.trace or make_fx. That sets a function mode, which is quick to see."""
+    is_in_make_fx = torch._C._is_torch_function_mode_enabled() and get_proxy_mode()
+    return bool(is_in_make_fx or torch._C._get_tracing_state())
 
 
 def can_copy(x: torch.Tensor) -> bool:

@@ -12,6 +12,7 @@ from tests.injection import DEVICE_LOST, OUT_OF_DEVICE_MEMORY
 from tests.transformers.models import WINDOW, calls, tiny
 from vk_sdpa import reference
 from vk_sdpa.device.memory import Place
+from vk_sdpa.device.workspace import Workspace
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
 from vk_sdpa.transformers.layer_store import LayerStore
@@ -138,6 +139,42 @@ def test_a_tracer_at_the_first_guess_is_refused_and_spoils_no_later_step(device)
     layer.k, layer.v = layer.k[:, :, :-1], layer.v[:, :, :-1]
     for _ in range(3):
         layer.step()
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@torch.no_grad()
+def test_a_right_guess_is_still_refused_under_a_tracer(pre_dispatch):
+    entries = Layer().add()
+    trace = make_fx(lambda q: vulkan_attention(None, q, *entries)[0], pre_dispatch=pre_dispatch)
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match="make_fx"):
+        trace(torch.randn(2, 4, 1, 16))
+
+
+@torch.no_grad()
+def test_views_that_have_no_memory_are_refused():
+    cache = Layer().cache
+
+    def step(fused):
+        q, k, v = (part.view(2, -1, 1, 16) for part in fused.split([128, 64, 64]))
+        return vulkan_attention(None, q, *cache.update(k, v, 0))[0]
+
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match="functionalize"):
+        torch.func.functionalize(step)(torch.randn(256))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+@torch.no_grad()
+def test_a_quantized_token_is_refused():
+    layer = Layer()
+    entries = layer.add(change={"k": lambda k: torch.quantize_per_tensor(k, 0.1, 0, torch.qint8)})
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match="dense torch tensor"):
+        layer.step(entries)
+
+
+def test_a_guess_does_not_search_for_its_recording(monkeypatch):
+    layer = Layer()
+    monkeypatch.setattr(Workspace, "recording_key", lambda *_: pytest.fail("searched"))
+    assert layer.step() == 1
 
 
 @torch.no_grad()

@@ -49,7 +49,7 @@ class ByteGuess:
         return True
 
     def check(self) -> None:
-        if self._check():
+        if self._check():  # which no tracer passes, so the result has memory of its own
             self._out = torch.empty_like(self._result.tokens_first)
             self._memory = memory_at(self._out.data_ptr())
 

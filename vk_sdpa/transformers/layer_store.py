@@ -37,8 +37,10 @@ class LayerStore(KVCache):
             if step.is_packed and not new.clones and (q_bytes := bytes_of(q)):
                 guess, append = ByteGuess(q_bytes, new, check), step.host_append
                 device.queue  # noqa: B018  # raises in a forked child, which shares the store
-                if append and append.write(store, self._length, new.k_bytes, new.v_bytes):
+                if append:
                     commands = append.commands
+                    if not append.write(store, self._length, new.k_bytes, new.v_bytes):
+                        return None
             elif tensors.can_copy(q):
                 guess = TensorGuess(q, new, check)
             else:

@@ -36,14 +36,15 @@ class Snapshot:
 
 
 def bytes_of(x: torch.Tensor) -> bytes:
-    """Its values, if they are few and lie in order in the host's memory. Otherwise empty."""
+    """Its values, if they are a few floats in order in the host's memory. Otherwise empty."""
     try:
-        if type(x) is torch.Tensor and x.is_contiguous() and x.is_cpu and not x.is_neg():
-            size, address = x.nbytes, x.data_ptr()
-            if address and size <= MAX_BYTES:
-                copy: bytes = memory_at(address)[:size]
-                return copy
-    except RuntimeError:  # it is sparse, or stands for another
+        is_plain = type(x) is torch.Tensor and x.is_cpu and x.is_floating_point() and not x.is_neg()
+        # A tensor may have no memory, and its views then give their offset for an address.
+        is_there = is_plain and x.is_contiguous() and x.untyped_storage().data_ptr()
+        if is_there and (size := x.nbytes) <= MAX_BYTES:
+            copy: bytes = memory_at(x.data_ptr())[:size]
+            return copy
+    except RuntimeError:  # it has no strides, or no storage
         pass
     return b""
 
