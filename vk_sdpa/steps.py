@@ -8,7 +8,6 @@ from typing import Any
 from vk_sdpa import host
 from vk_sdpa.calls import Request
 from vk_sdpa.device.array import DeviceArray
-from vk_sdpa.host_append import HostAppend
 from vk_sdpa.planning.plan import STEP_INPUTS, Plan
 from vk_sdpa.planning.problem import shortest_in_bucket
 from vk_sdpa.store import Layout
@@ -22,7 +21,6 @@ class Step:
 
     __slots__ = (
         "commands",
-        "host_append",
         "is_packed",
         "is_plain",
         "key",
@@ -46,8 +44,6 @@ class Step:
             and all(view.unbroadcast() == view for view in uploads)
         )
         self.is_packed = self.is_plain and all(view.is_packed for view in (*uploads, *downloads))
-        host_can_append = self.is_packed and HostAppend.suits(plan, layout)
-        self.host_append = HostAppend(plan, layout) if host_can_append else None
 
 
 def options_key(options: dict[str, Any]) -> tuple[Any, ...]:

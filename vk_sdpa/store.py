@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -35,11 +35,6 @@ class Store(Residents):
     def first(self, count: int) -> dict[str, DeviceArray]:
         return {name: array.first_rows(count) for name, array in self.items()}
 
-    @cached_property
-    def memories(self) -> tuple[memoryview, memoryview]:
-        """Those of K and V, if the layout is mapped."""
-        return self["k"].buffer.mapped.data, self["v"].buffer.mapped.data
-
 
 def copy_entries(source: Store, target: Store, tokens: range, rows: Sequence[int] | None) -> None:
     """Row i of `target` gets `tokens` of row `rows[i]`, or of row i if there are no `rows`."""
@@ -59,16 +54,11 @@ class Layout:
 
     shards: list[tuple[int, int, Views]]  # each one's first batch entry and head, and its K and V
     starts_as_zeros: bool
-    is_mapped: bool  # so that the host can append
-
-    @property
-    def views(self) -> Views:
-        """Those of K and V, where they lie in one shard."""
-        return self.shards[0][2]
+    place: Place
 
     def allocate(self, device: Device) -> Store:
         if len(self.shards) == 1:
-            store = _arrays(device, self.views, Place.INBOX if self.is_mapped else Place.DEVICE)
+            store = _arrays(device, self.shards[0][2], self.place)
         else:
             made = [(entry, head, _arrays(device, views)) for entry, head, views in self.shards]
             store = Store(
@@ -93,13 +83,14 @@ class Allocator(NamedTuple):
     def allocate(self, device: Device, batch: int, length: int, dtypes: Dtypes) -> Store:
         """With room for `length` tokens at least. With a fixed capacity, it holds zeros."""
         room, heads_per_shard = self._room(device, batch, length, dtypes)
-        is_mapped = (
+        host_appends = (
             self.host_may_append
             and device.queue.memory.inbox_is_ample
             and batch * self.heads <= min(MAX_HOST_ROWS, heads_per_shard)
             and I8 not in dtypes
         )
-        return _layout(self, batch, room, heads_per_shard, dtypes, is_mapped).allocate(device)
+        place = Place.INBOX if host_appends else Place.DEVICE
+        return _layout(self, batch, room, heads_per_shard, dtypes, place).allocate(device)
 
     def _room(self, device: Device, batch: int, length: int, dtypes: Dtypes) -> tuple[int, int]:
         """The tokens to make room for, and how many heads of those fit one allocation."""
@@ -131,7 +122,7 @@ class Allocator(NamedTuple):
 
 @lru_cache(MAX_LAYOUTS)
 def _layout(
-    of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: Dtypes, is_mapped: bool
+    of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: Dtypes, place: Place
 ) -> Layout:
     heads = even_share(of.heads, heads_per_shard)
     entries = even_share(batch, max(heads_per_shard // of.heads, 1))
@@ -140,7 +131,7 @@ def _layout(
         leading = min(entries, batch - entry), min(heads, of.heads - head), room
         k, v = (View.dense(dtypes[i], (*leading, of.dims[i])) for i in (0, 1))
         shards.append((entry, head, (k, v)))
-    return Layout(shards, starts_as_zeros=of.capacity is not None, is_mapped=is_mapped)
+    return Layout(shards, starts_as_zeros=of.capacity is not None, place=place)
 
 
 def _arrays(device: Device, views: Views, place: Place = Place.DEVICE) -> Store:

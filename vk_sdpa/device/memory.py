@@ -11,9 +11,6 @@ from itertools import chain, count
 from typing import TYPE_CHECKING
 from weakref import WeakSet, ref
 
-import numpy as np
-from numpy.typing import NDArray
-
 from vk_sdpa.errors import OutOfMemory
 from vk_sdpa.planning.builder import check_allocation
 from vk_sdpa.planning.info import DeviceInfo
@@ -41,13 +38,13 @@ class Place(StrEnum):
 
 
 class Buffer:
-    __slots__ = ("__weakref__", "contents", "mapped", "place", "serial", "size", "tensor")
+    __slots__ = ("__weakref__", "contents", "memory", "place", "serial", "size", "tensor")
 
     def __init__(self, tensor: Tensor, size: int, place: Place, is_mapped: bool) -> None:
         self.tensor, self.size, self.place = tensor, size, place
         self.serial = next(_serials)
         self.contents: object = None  # what the host last wrote, for users that skip repeats
-        self.mapped: NDArray[np.uint8] = tensor.mapped() if is_mapped else np.empty(0, np.uint8)
+        self.memory = tensor.mapped().data if is_mapped else memoryview(b"")
 
 
 class Lease:

@@ -34,7 +34,7 @@ class Window:
             else np.ndarray(
                 distinct.shape,
                 view.dtype,
-                buffers[view.buffer].mapped.data,
+                buffers[view.buffer].memory,
                 view.offset * itemsize,
                 [step * itemsize for step in view.strides],
             )

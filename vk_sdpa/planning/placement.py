@@ -34,8 +34,8 @@ class Placement:
         self._builder, self._call = builder, call
         self.views: dict[str, View] = {}
         self.copies: list[str] = []
-        if "new_k" in call.arrays:  # with q on the host, the first stage is this alone
-            moves.append_both(builder, call.arrays)
+        if "new_k" in call.arrays:
+            moves.append_both(builder, call.arrays, attends=call.out.view.size > 0)
         for name in ("q", "k", "v", "mask"):
             if name in call.arrays:
                 self.views[name] = self._input(name)

@@ -32,20 +32,14 @@ class LayerStore(KVCache):
                 return None
             if not step.shortest <= self._length + step.new_tokens == length <= step.longest:
                 return None
-            commands = step.commands
             guess: ByteGuess | TensorGuess
             if step.is_packed and not new.clones and (q_bytes := bytes_of(q)):
-                guess, append = ByteGuess(q_bytes, new, check), step.host_append
-                device.queue  # noqa: B018  # raises in a forked child, which shares the store
-                if append:
-                    commands = append.commands
-                    if not append.write(store, self._length, new.k_bytes, new.v_bytes):
-                        return None
+                guess = ByteGuess(q_bytes, new, check)
             elif tensors.can_copy(q):
                 guess = TensorGuess(q, new, check)
             else:
                 return None
-            accepted = device.guarded(Queue.rerun, commands, store, guess, length)
+            accepted = device.guarded(Queue.rerun, step.commands, store, guess, length)
             if not accepted or self.last_step is None:
                 return None
             out, self._length = guess.read(), length
