@@ -22,7 +22,7 @@ from vk_sdpa.planning.view import F32, I8, VECTOR_BYTES, DType, View
 
 FIRST_CAPACITY = 256
 MAX_LAYOUTS = 256
-MAX_HOST_ROWS = 16  # of a token's K. With more, a kernel appends sooner than Python does
+MAX_HOST_ROWS = 16  # of a token's K, since Python copies them one by one
 Dtypes = tuple[DType, DType]
 Views = tuple[View, View]
 
