@@ -133,10 +133,8 @@ def test_a_token_follows_a_crop_and_a_new_order_of_beams():
     ids=str,
 )
 def test_a_kernel_appends_what_needs_converting_or_has_many_rows(form):
-    assert Layer(given=torch.float16 if "dtype" in form else torch.float32, **form).step(2) == [
-        2,
-        2,
-    ]
+    given = torch.float16 if "dtype" in form else torch.float32
+    assert Layer(given=given, **form).step(2) == [2, 2]
 
 
 def test_a_kernel_appends_where_the_host_sees_only_a_window(device, monkeypatch):
