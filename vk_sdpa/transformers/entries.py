@@ -71,7 +71,7 @@ class Entries:
         """
         layer, store, out = self._layer, self._store, None
         new = layer.pending
-        if not (new and self._revision == layer.revision):
+        if not (store.last_step and new and self._revision == layer.revision):
             return None
 
         def check() -> bool:

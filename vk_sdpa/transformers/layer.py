@@ -64,7 +64,8 @@ class VulkanLayer(CacheLayerMixin):
         return outside_the_graph(self._add, key_states, value_states)
 
     def _add(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Pair:
-        new = Snapshot(key_states, value_states)
+        step = None if self.store is None else self.store.last_step
+        new = Snapshot(key_states, value_states, step is not None and step.is_packed)
         if self.store is None:
             self.lazy_initialization(key_states, value_states)
         self._before_change()

@@ -20,8 +20,9 @@ class Snapshot:
 
     __slots__ = ("clones", "count", "k_bytes", "kind", "v_bytes")
 
-    def __init__(self, k: torch.Tensor, v: torch.Tensor) -> None:
-        self.k_bytes = bytes_of(k)
+    def __init__(self, k: torch.Tensor, v: torch.Tensor, wants_bytes: bool) -> None:
+        """Bytes pay only in a guess: turning them back into tensors costs more than a clone."""
+        self.k_bytes = bytes_of(k) if wants_bytes else b""
         self.v_bytes = self.k_bytes and bytes_of(v)
         self.clones = None if self.v_bytes else _cloned(k, v)
         shape = k.shape
