@@ -35,8 +35,6 @@ class KVCache:
     A call that raises leaves the cache as it was. One head must fit an allocation of the device.
     """
 
-    _HOST_MAY_APPEND = False
-
     @untraced
     def __init__(
         self,
@@ -55,7 +53,7 @@ class KVCache:
             _count(head_dim if value_dim is None else value_dim, "value_dim", 1, MAX_HEAD_DIM),
         )
         capacity = None if capacity is None else _count(capacity, "capacity", 0)
-        allocator = Allocator(kv_heads, dims, capacity, self._HOST_MAY_APPEND)
+        allocator = Allocator(kv_heads, dims, capacity)
         self._begin(find_device(device), batch, allocator, cache_dtypes(dtype))
 
     def _begin(
@@ -124,7 +122,8 @@ class KVCache:
         with device.lock:
             store, length = self._store, self._length
             held = store.layout if store else (self._allocator, self.batch, self._dtypes)
-            key = (kind, held, length.bit_length()) if kind else None  # one for each size of bucket
+            last_position = length - (arrays["new_k"] is None)  # or the first of several new ones
+            key = (kind, held, last_position.bit_length()) if kind else None  # one for each bucket
             step = self.last_step = filed_under(device, key)
             if not (step and step.shortest <= (length := length + step.new_tokens) <= step.longest):
                 return self._new_step(key, arrays, options)

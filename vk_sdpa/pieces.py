@@ -71,7 +71,7 @@ class Pieces:
     def run(self, device: Device, attend: Callable[[Piece], object]) -> bool:
         """Adds the results to the call's arrays. False if an append was refused."""
         arrays, options, kv_len = self._whole
-        view, on_host = self._out.view, self._out.on_host
+        view, on_host = self._out
         given = arrays.get("out")
         if given is None or self._overlaps(given):
             results = {"out": _empty(device, on_host, view.shape, view.dtype)}

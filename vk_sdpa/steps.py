@@ -37,10 +37,10 @@ class Step:
         self.shortest, self.longest = shortest_in_bucket(length), plan.problem.kv_len
         commands = self.commands = plan.commands
         uploads, downloads = commands.uploads.values(), commands.downloads.values()
-        # Whether q and the new k and v are all that goes up, and none of them is broadcast.
+        # Whether q and any new k and v are all that goes up, and none of them is broadcast.
         self.is_plain = (
             bool(commands.stages)
-            and commands.uploads.keys() == {*STEP_INPUTS}
+            and commands.uploads.keys() == ({*STEP_INPUTS} if new_tokens else {"q"})
             and all(view.unbroadcast() == view for view in uploads)
         )
         self.is_packed = self.is_plain and all(view.is_packed for view in (*uploads, *downloads))

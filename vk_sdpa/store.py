@@ -22,7 +22,6 @@ from vk_sdpa.planning.view import F32, I8, VECTOR_BYTES, DType, View
 
 FIRST_CAPACITY = 256
 MAX_LAYOUTS = 256
-MAX_HOST_ROWS = 16  # of a token's K, since Python copies them one by one
 Dtypes = tuple[DType, DType]
 Views = tuple[View, View]
 
@@ -78,19 +77,12 @@ class Allocator(NamedTuple):
     heads: int
     dims: tuple[int, int]
     capacity: int | None
-    host_may_append: bool
+    place: Place = Place.DEVICE  # of a store that needs no shards
 
     def allocate(self, device: Device, batch: int, length: int, dtypes: Dtypes) -> Store:
         """With room for `length` tokens at least. With a fixed capacity, it holds zeros."""
         room, heads_per_shard = self._room(device, batch, length, dtypes)
-        host_appends = (
-            self.host_may_append
-            and device.queue.memory.inbox_is_ample
-            and batch * self.heads <= min(MAX_HOST_ROWS, heads_per_shard)
-            and I8 not in dtypes
-        )
-        place = Place.INBOX if host_appends else Place.DEVICE
-        return _layout(self, batch, room, heads_per_shard, dtypes, place).allocate(device)
+        return _layout(self, batch, room, heads_per_shard, dtypes).allocate(device)
 
     def _room(self, device: Device, batch: int, length: int, dtypes: Dtypes) -> tuple[int, int]:
         """The tokens to make room for, and how many heads of those fit one allocation."""
@@ -121,9 +113,7 @@ class Allocator(NamedTuple):
 
 
 @lru_cache(MAX_LAYOUTS)
-def _layout(
-    of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: Dtypes, place: Place
-) -> Layout:
+def _layout(of: Allocator, batch: int, room: int, heads_per_shard: int, dtypes: Dtypes) -> Layout:
     heads = even_share(of.heads, heads_per_shard)
     entries = even_share(batch, max(heads_per_shard // of.heads, 1))
     shards = []
@@ -131,7 +121,7 @@ def _layout(
         leading = min(entries, batch - entry), min(heads, of.heads - head), room
         k, v = (View.dense(dtypes[i], (*leading, of.dims[i])) for i in (0, 1))
         shards.append((entry, head, (k, v)))
-    return Layout(shards, starts_as_zeros=of.capacity is not None, place=place)
+    return Layout(shards, starts_as_zeros=of.capacity is not None, place=of.place)
 
 
 def _arrays(device: Device, views: Views, place: Place = Place.DEVICE) -> Store:

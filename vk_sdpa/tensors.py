@@ -15,11 +15,8 @@ from vk_sdpa.planning.view import BF16
 
 
 def to_numpy(tensor: torch.Tensor, name: str) -> NDArray[Any]:
-    if _is_recording():
-        raise ArgumentTypeError(
-            f"{name} is being recorded by torch.jit.trace or make_fx, which cannot see into "
-            "vk_sdpa and would replay a wrong result. Use torch.export or torch.compile."
-        )
+    if _may_be_recording():
+        refuse_recording(name)
     if torch._is_functional_tensor(tensor):
         raise ArgumentTypeError(
             f"{name} comes from torch.func.functionalize, which hides its values from vk_sdpa. "
@@ -65,19 +62,33 @@ def are_traced() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or _is_recording()
+        or (_may_be_recording() and _is_recording())
     )
 
 
+def refuse_recording(name: str) -> None:
+    if _is_recording():
+        raise ArgumentTypeError(
+            f"{name} is being recorded by torch.jit.trace or make_fx, which cannot see into "
+            "vk_sdpa and would replay a wrong result. Use torch.export or torch.compile."
+        )
+
+
 def _is_recording() -> bool:
-    """Under torch.jit.trace or make_fx. That sets a function mode, which is quick to see."""
-    is_in_make_fx = torch._C._is_torch_function_mode_enabled() and get_proxy_mode()
-    return bool(is_in_make_fx or torch._C._get_tracing_state())
+    """Under torch.jit.trace or make_fx."""
+    return bool(get_proxy_mode() or torch._C._get_tracing_state())
 
 
-def can_copy(x: torch.Tensor) -> bool:
-    is_plain = type(x) is torch.Tensor and x.is_cpu and x.layout is torch.strided
-    return is_plain and not are_traced()
+def _may_be_recording() -> bool:
+    """Quicker. make_fx sets a function mode, which is off only within a `__torch_function__`."""
+    return bool(torch._C._is_torch_function_mode_enabled() or torch._C._get_tracing_state())
+
+
+def can_copy(*tensors: torch.Tensor) -> bool:
+    for x in tensors:
+        if not (type(x) is torch.Tensor and x.is_cpu and x.layout is torch.strided):
+            return False
+    return not are_traced()
 
 
 def plan_key(settings: Hashable, arrays: Mapping[str, Any]) -> tuple[Any, ...] | None:

@@ -20,14 +20,22 @@ from vk_sdpa.transformers.layer_store import LayerStore
 pytestmark = pytest.mark.usefixtures("unpaced")
 
 
-@pytest.fixture(autouse=True, params=["host append", "bytes", "tensors"])
+@pytest.fixture(autouse=True, params=["bytes", "tensors"])
 def way(request, monkeypatch):
-    """How a guess's inputs are copied."""
+    """How a step's inputs are copied."""
     if request.param == "tensors":
         monkeypatch.setattr("vk_sdpa.transformers.snapshot.MAX_BYTES", 0)
-    if request.param != "host append":
-        monkeypatch.setattr("vk_sdpa.store.MAX_HOST_ROWS", 0)
-    return "tensors" if request.param == "tensors" else "bytes"
+        monkeypatch.setattr("vk_sdpa.transformers.layer_store.slot_at", lambda *_: None)
+    return request.param
+
+
+@pytest.fixture(autouse=True, params=["host", "kernel"])
+def host_appends(request, monkeypatch, device):
+    if request.param == "kernel":
+        monkeypatch.setattr(LayerStore, "write", lambda *_: False)
+    elif not device.queue.memory.inbox_is_ample:
+        pytest.skip("the host can reach too little of this device's memory")
+    return request.param == "host"
 
 
 def changed(x, name, change):
@@ -128,15 +136,25 @@ def test_one_token_is_not_guessed_to_be_several():
     assert layer.step() == 1
 
 
+def test_a_step_that_only_reads_is_guessed_too(monkeypatch):
+    """As cross-attention's are."""
+    layer = Layer()
+    held = layer.cache.layers[0]
+    layer.step((held.keys, held.values))
+    monkeypatch.setattr(LayerStore, "step", lambda *_: pytest.fail("did not guess"))
+    assert layer.step((held.keys, held.values)) == 1
+
+
 @torch.no_grad()
-def test_a_tracer_at_the_first_guess_is_refused_and_spoils_no_later_step(device):
+def test_a_tracer_at_the_first_guess_is_refused_and_spoils_no_later_step(device, host_appends):
     """Tensors that were first made under it would be copies, and not the device's memory."""
     layer = Layer()
     device.queue.memory.release_spares()
     entries = layer.add()
     with pytest.raises(vk_sdpa.ArgumentTypeError, match="make_fx"):
         make_fx(lambda q: vulkan_attention(None, q, *entries)[0])(torch.randn(2, 4, 1, 16))
-    layer.k, layer.v = layer.k[:, :, :-1], layer.v[:, :, :-1]
+    if not host_appends:  # the token was refused along with its query
+        layer.k, layer.v = layer.k[:, :, :-1], layer.v[:, :, :-1]
     for _ in range(3):
         layer.step()
 
@@ -148,6 +166,29 @@ def test_a_right_guess_is_still_refused_under_a_tracer(pre_dispatch):
     trace = make_fx(lambda q: vulkan_attention(None, q, *entries)[0], pre_dispatch=pre_dispatch)
     with pytest.raises(vk_sdpa.ArgumentTypeError, match="make_fx"):
         trace(torch.randn(2, 4, 1, 16))
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: make_fx(f, pre_dispatch=True)(x),
+        lambda f, x: torch.jit.trace(f, x),
+    ],
+    ids=["make_fx", "pre-dispatch", "jit"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_tracer_cannot_take_a_download_for_a_constant(trace):
+    cache = Layer().cache
+    with pytest.raises(vk_sdpa.ArgumentTypeError, match="make_fx"):
+        trace(lambda k: cache.update(k, k, 0)[0].sum(), torch.randn(2, 2, 1, 16))
+
+
+@pytest.mark.parametrize("which", ["q", "k", "v"])
+def test_a_tensor_with_too_few_axes_is_refused(which):
+    layer, flat = Layer(), {which: lambda x: x.reshape(2, -1)}
+    with pytest.raises(vk_sdpa.ArgumentError, match=f"{which} is \\(2, .*four axes"):
+        layer.step(layer.add(change=flat), change=flat)
 
 
 @torch.no_grad()

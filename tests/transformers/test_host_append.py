@@ -1,4 +1,4 @@
-"""Where the host can write a layer's memory, a step's token goes there without a kernel."""
+"""Where the host can write a layer's memory, new tokens go there without a kernel."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,11 @@ import vk_sdpa
 from tests.helpers import assert_close
 from tests.transformers.models import tiny
 from vk_sdpa import reference
-from vk_sdpa.device.host_append import HostAppends
-from vk_sdpa.store import FIRST_CAPACITY, MAX_HOST_ROWS
+from vk_sdpa.device.shards import ShardedArray
+from vk_sdpa.store import FIRST_CAPACITY
 from vk_sdpa.transformers import VulkanCache
 from vk_sdpa.transformers.attention import vulkan_attention
+from vk_sdpa.transformers.host_append import MAX_ROWS, Slot
 
 pytestmark = pytest.mark.filterwarnings("ignore::vk_sdpa.PerformanceWarning")
 
@@ -31,13 +32,16 @@ class Layer:
         self.cache.update(self.k, self.v, 0)
 
     @torch.no_grad()
-    def step(self, count, change=lambda x: x, **options):
+    def step(self, count, change=lambda x: x, tokens=1, **options):
         """Returns the number of append kernels in each."""
         appends = []
         for _ in range(count):
-            k, v = (torch.randn_like(x[:, :, :1].contiguous()) for x in (self.k, self.v))
+            k, v = (
+                torch.randn(*x.shape[:2], tokens, x.shape[3]).to(x.dtype) for x in (self.k, self.v)
+            )
             q, k, v = torch.randn_like(k.repeat(1, 2, 1, 1)), change(k), change(v)
-            out, _ = vulkan_attention(None, q, *self.cache.update(k, v, 0), **options)
+            entries = self.cache.update(k, v, 0)
+            out, _ = vulkan_attention(None, q, *entries, is_causal=False, **options)
             kernels = self.cache.layers[0].store.device.last_plan.dispatches
             appends.append(sum(each.kernel.shader == "copy" for each in kernels))
             self.k, self.v = torch.cat([self.k, k], 2), torch.cat([self.v, v], 2)
@@ -59,12 +63,14 @@ class Layer:
         {"given": torch.float16, "batch": 1, "heads": 1},
         {"given": torch.float16, "dims": (37, 3)},
         {"dims": (6, 1), "batch": 3, "heads": 1},
+        {"batch": MAX_ROWS},
     ],
     ids=str,
 )
-def test_tokens_land_in_their_rows(form):
+@pytest.mark.parametrize("tokens", [1, 2, 100])
+def test_tokens_land_in_their_rows(form, tokens):
     layer = Layer(**form)
-    assert layer.step(3) == [0, 0, 0]
+    assert layer.step(3, tokens=tokens) == [0, 0, 0]
     layer.assert_holds_its_tokens()
 
 
@@ -74,12 +80,15 @@ def test_tokens_land_in_their_rows(form):
         lambda x: torch.stack([x, x], -1)[..., 0],
         lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
         lambda x: x.transpose(1, 3).contiguous().transpose(1, 3),
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: x[:, :1].expand_as(x),
     ],
-    ids=["gaps", "heads first", "heads last"],
+    ids=["gaps", "heads first", "heads last", "tokens first", "broadcast"],
 )
-def test_a_token_may_lie_in_any_order(change):
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_tokens_may_lie_in_any_order(change, tokens):
     layer = Layer()
-    assert layer.step(3, change) == [0, 0, 0]
+    assert layer.step(3, change, tokens) == [0, 0, 0]
     layer.assert_holds_its_tokens()
 
 
@@ -89,8 +98,38 @@ def test_a_step_that_is_not_guessed_needs_no_kernel_either():
     layer.assert_holds_its_tokens()
 
 
-def test_one_of_the_two_may_need_converting():
-    assert Layer(dtype=("float32", "float16")).step(3) == [1, 1, 1]
+def test_torch_copies_no_packed_token(monkeypatch):
+    layer = Layer()
+    monkeypatch.setattr(torch, "frombuffer", lambda *_, **__: pytest.fail("torch copied"))
+    assert layer.step(2) == [0, 0]
+
+
+def test_a_prompt_is_written_once_and_with_no_submission(device, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "clone", lambda _: pytest.fail("cloned"))
+    before = device.stats.copy()
+    layer = Layer(length=50)
+    spent = device.stats - before
+    assert (spent["bytes_uploaded"], spent["submits"]) == (layer.k.nbytes + layer.v.nbytes, 0)
+
+
+@pytest.mark.usefixtures("unpaced")
+@torch.no_grad()
+def test_prompts_of_like_lengths_share_their_recordings(device):
+    made = []
+    for tokens in (250, 250, 250, 220, 190, 160):
+        before = device.stats["recordings"]
+        q, cache = torch.randn(2, 4, tokens, 16), VulkanCache(tiny("llama").config)
+        vulkan_attention(None, q, *cache.update(q[:, :2], q[:, 2:], 0))
+        del cache
+        made.append(device.stats["recordings"] - before)
+    assert made[3:] == [0, 0, 0]
+
+
+def test_a_layer_may_be_given_its_own_keys():
+    layer = Layer()
+    layer.cache.update(layer.cache.layers[0].keys, layer.cache.layers[0].values, 0)
+    layer.k, layer.v = layer.k.repeat(1, 1, 2, 1), layer.v.repeat(1, 1, 2, 1)
+    layer.assert_holds_its_tokens()
 
 
 @torch.no_grad()
@@ -128,13 +167,30 @@ def test_a_token_follows_a_crop_and_a_new_order_of_beams():
 
 
 @pytest.mark.parametrize(
-    "form",
-    [{"dtype": "bfloat16"}, {"dtype": ("float32", "int8")}, {"batch": MAX_HOST_ROWS}],
-    ids=str,
+    "dtype", ["bfloat16", ("float16", "float32"), ("float16", "int8")], ids=str
 )
-def test_a_kernel_appends_what_needs_converting_or_has_many_rows(form):
-    given = torch.float16 if "dtype" in form else torch.float32
-    assert Layer(given=given, **form).step(2) == [2, 2]
+def test_a_kernel_appends_what_needs_converting(dtype):
+    assert Layer(given=torch.float16, dtype=dtype).step(2) == [2, 2]
+
+
+def test_naming_the_models_own_dtype_needs_no_kernel():
+    assert Layer(given=torch.float16, dtype="float16").step(2) == [0, 0]
+
+
+def test_a_token_of_another_dtype_is_converted():
+    layer = Layer(given=torch.float16)
+    k = torch.randn(2, 2, 1, 16).bfloat16()
+    keys, _ = layer.cache.update(k, k, 0)
+    assert torch.equal(keys, torch.cat([layer.k, k.half()], 2))
+
+
+def test_a_store_may_grow_into_shards():
+    one_store = 2 * 2 * FIRST_CAPACITY * 16 * 4
+    with vk_sdpa.Device(limits={"max_allocation_bytes": one_store}) as device:
+        layer = Layer(length=FIRST_CAPACITY - 2, device=device)
+        layer.step(5)
+        assert isinstance(layer.cache.layers[0].store.keys, ShardedArray)
+        layer.assert_holds_its_tokens()
 
 
 def test_a_kernel_appends_where_the_host_sees_only_a_window(device, monkeypatch):
@@ -158,6 +214,6 @@ def test_nothing_is_written_to_a_device_that_has_ended(monkeypatch):
     with vk_sdpa.Device() as device:
         layer = Layer(device=device)
         layer.step(2)
-    monkeypatch.setattr(HostAppends, "write", lambda *_: pytest.fail("wrote a token"))
+    monkeypatch.setattr(Slot, "write", lambda *_: pytest.fail("wrote a token"))
     with pytest.raises(vk_sdpa.DeviceError, match="was closed"):
         layer.step(1)

@@ -228,7 +228,7 @@ def plan_key(settings: Hashable, arrays: Mapping[str, Any]) -> tuple[Any, ...]:
         if type(array) is np.ndarray:
             key += name, array.dtype, array.shape, array.strides
         elif isinstance(array, DeviceArray):
-            key += name, array.view, id(array.device), array.buffer.place
+            key += name, array.view, id(array.device)
         else:
             key += name, type(array)
     return tuple(key)
@@ -240,7 +240,7 @@ def all_described(arrays: Mapping[str, AnyArray]) -> dict[str, Array]:
 
 def described(array: AnyArray) -> Array:
     if isinstance(array, DeviceArray):
-        return Array(array.view, on_host=False, is_mapped=array.buffer.place is Place.INBOX)
+        return Array(array.view, on_host=False)
     dtype, shape, strides = array.dtype, array.shape, array.strides
     # Staging only needs the order of the axes, so a stride that splits an element may be rounded.
     steps = tuple(-(-step // dtype.itemsize) for step in strides)

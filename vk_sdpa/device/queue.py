@@ -141,7 +141,7 @@ class Queue:
         def measure() -> list[float]:
             workspace = self._workspaces.get(commands) or self._new_workspace(commands)
             workspace.uploads.write(arrays)
-            workspace.begin(arrays, kv_len)
+            workspace.begin(kv_len)
             sequence = recorded(workspace)
             poll = next(self._polls)
             try:
@@ -166,7 +166,7 @@ class Queue:
         kv_len: int,
         meanwhile: Chore | None,
     ) -> bool:
-        workspace.begin(arrays, kv_len)
+        workspace.begin(kv_len)
         if recording:
             self._submit(workspace, recording.sequence, meanwhile)
         else:

@@ -81,11 +81,11 @@ class Staging:
 
     @cached_property
     def step_tensors(self) -> list[Any]:
-        return [self.windows[name].tensor for name in STEP_INPUTS]
+        return [self.windows[name].tensor for name in STEP_INPUTS if name in self.windows]
 
     @cached_property
     def step_memories(self) -> list[memoryview]:
-        return [self.windows[name].memory for name in STEP_INPUTS]
+        return [self.windows[name].memory for name in STEP_INPUTS if name in self.windows]
 
     def read(self, arrays: Mapping[str, Any]) -> None:
         for name, window in self.windows.items():

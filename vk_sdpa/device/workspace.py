@@ -6,7 +6,6 @@ from collections.abc import Hashable, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from vk_sdpa.device.host_append import HostAppends
 from vk_sdpa.device.memory import Buffer, Memory, Place, size_class
 from vk_sdpa.device.staging import Staging
 from vk_sdpa.planning.job import BINDINGS, JOB_BYTES
@@ -51,14 +50,11 @@ class Workspace:
             for view in (*commands.uploads.values(), *commands.downloads.values())
             if prod(view.shape[-1:]) * view.dtype.itemsize % BURST_BYTES
         }
-        unbound = {append.new.buffer for append in commands.host_appends}
         host_side = {}
         for name, size in commands.sizes.items():
             small = size <= (MAX_DIRECT_RAGGED_BYTES if name in ragged else MAX_DIRECT_BYTES)
             if name not in written | read:
                 self.buffers[name] = memory.borrow(name, Place.DEVICE, size)
-            elif name in unbound:
-                host_side[name] = memory.borrow(name, Place.HOST, size)
             elif memory.unified or (small and name in read):
                 host_side[name] = self.buffers[name] = memory.borrow(name, Place.HOST, size)
             elif name in written and (memory.inbox_is_ample or (small and memory.has_inbox)):
@@ -86,7 +82,6 @@ class Workspace:
         self.status = self.buffers[STATUS_BUFFER].memory[:12].cast("I")
         self.uploads = Staging(commands.uploads, host_side)
         self.downloads = Staging(commands.downloads, host_side)
-        self._appends = HostAppends(commands.host_appends, host_side) if unbound else None
         is_brief = commands.is_light and self.uploads.is_small and self.downloads.is_small
         # What shows that a submission ran: an event, or else this word of the status.
         self.ends_with_event = is_brief and avoids_fences
@@ -110,10 +105,8 @@ class Workspace:
             key += (arrays[name].buffer,)
         return key
 
-    def begin(self, arrays: Mapping[str, Any], kv_len: int) -> None:
-        """The host's part of a call, once its uploads are staged. Workspaces share buffers."""
-        if self._appends:
-            self._appends.write(arrays, kv_len)
+    def begin(self, kv_len: int) -> None:
+        """Writes a call's parameters. Other workspaces share these buffers."""
         buffer, wanted = self._parameters_buffer, (self._jobs, kv_len)
         if buffer.contents != wanted:  # a model's layers all want the same
             buffer.contents = None

@@ -18,7 +18,9 @@ def plan_attention(call: Call, device: DeviceInfo, choice: Choice) -> Plan:
         schedule(builder, call.problem, choice.tiling, placement.views).dispatch_all()
         placement.deliver()
     # A prompt needs a recording for each layer's cache. Padding costs these routes little.
-    is_prompt = "new_k" in call.arrays and call.problem.q_len > THIN_QUERIES
+    arrays = call.arrays
+    has_cache = "new_k" in arrays or (arrays["q"].on_host and not arrays["k"].on_host)
+    is_prompt = has_cache and call.problem.q_len > THIN_QUERIES
     return Plan(
         problem=call.problem,
         device_name=device.name,

@@ -9,7 +9,7 @@ from vk_sdpa.errors import LimitError
 from vk_sdpa.planning.info import DeviceInfo
 from vk_sdpa.planning.job import BINDINGS, JOB, JOB_BYTES, Kernel, pack_job
 from vk_sdpa.planning.numbers import ceil_div, round_up
-from vk_sdpa.planning.plan import PARAMETERS_BUFFER, Binding, Commands, Dispatch, HostAppend
+from vk_sdpa.planning.plan import PARAMETERS_BUFFER, Binding, Commands, Dispatch
 from vk_sdpa.planning.space import MAX_JOBS, TooLarge
 from vk_sdpa.planning.view import VECTOR_BYTES, WORD_BYTES, View
 
@@ -22,7 +22,6 @@ class Array(NamedTuple):
 
     view: View
     on_host: bool
-    is_mapped: bool = False  # it is on the device, and the host can write it
 
 
 class Builder:
@@ -30,7 +29,6 @@ class Builder:
         """`shift` moves every query's position, in a piece of a larger call."""
         self.device, self._shift = device, shift
         self.may_skip_work = False
-        self.host_appends: list[HostAppend] = []
         self._stages: list[list[Dispatch]] = [[]]
         self._jobs: list[bytes] = []
         self._flops: list[float] = []
@@ -134,7 +132,6 @@ class Builder:
             resident=tuple(self._resident),
             sizes={**self._sizes, PARAMETERS_BUFFER: JOB_BYTES * len(self._jobs)},
             results=self._results,
-            host_appends=tuple(self.host_appends),
             pads_grids=pads_grids,
         )
 

@@ -9,7 +9,7 @@ from vk_sdpa.planning.builder import Array, Builder
 from vk_sdpa.planning.info import DeviceInfo
 from vk_sdpa.planning.job import SCRATCH, Kernel
 from vk_sdpa.planning.numbers import ceil_div
-from vk_sdpa.planning.plan import STATUS_BUFFER, Binding, Commands, HostAppend
+from vk_sdpa.planning.plan import STATUS_BUFFER, Binding, Commands
 from vk_sdpa.planning.space import KEY, QUERY, Space, lift
 from vk_sdpa.planning.view import DTYPES, Access, DType, Shape, View
 
@@ -77,26 +77,18 @@ def append(builder: Builder, new: View, cache: View, scale: View | None) -> None
             move_rows(builder, formats, bindings, job, new.shape[-1], appends=True)
 
 
-def append_both(builder: Builder, arrays: Mapping[str, Array], *, attends: bool) -> None:
-    """Appends new_k to k and new_v to v. The scales of an int8 cache share a buffer.
-
-    Before attention, a host that appends spares the device a dispatch and a barrier.
-    """
+def append_both(builder: Builder, arrays: Mapping[str, Array]) -> None:
+    """Appends new_k to k and new_v to v. The scales of an int8 cache share a buffer."""
     scale_names = [name for name in ("k_scale", "v_scale") if name in arrays]
     scales = {name: builder.read(scale_names[0], arrays[name]) for name in scale_names}
     for name in "kv":
-        given, held = arrays[f"new_{name}"], arrays[name]
-        new, cache = builder.read(f"new_{name}", given), builder.read(name, held)
-        is_plain_token = new.shape[2] == new.strides[3] == 1 and new.dtype == cache.dtype
-        if attends and given.on_host and held.is_mapped and is_plain_token:
-            builder.host_appends.append(HostAppend(new, cache))
-        else:
-            append(builder, new, cache, scales.get(f"{name}_scale"))
+        new = builder.read(f"new_{name}", arrays[f"new_{name}"])
+        append(builder, new, builder.read(name, arrays[name]), scales.get(f"{name}_scale"))
 
 
 def plan_append(device: DeviceInfo, arrays: Mapping[str, Array]) -> Commands:
     builder = Builder(device)
-    append_both(builder, arrays, attends=False)
+    append_both(builder, arrays)
     return builder.commands()
 
 

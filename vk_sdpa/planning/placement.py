@@ -35,7 +35,7 @@ class Placement:
         self.views: dict[str, View] = {}
         self.copies: list[str] = []
         if "new_k" in call.arrays:
-            moves.append_both(builder, call.arrays, attends=call.out.view.size > 0)
+            moves.append_both(builder, call.arrays)
         for name in ("q", "k", "v", "mask"):
             if name in call.arrays:
                 self.views[name] = self._input(name)

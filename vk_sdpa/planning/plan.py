@@ -33,13 +33,6 @@ class Dispatch(NamedTuple):
     job: int  # index in the parameters
 
 
-class HostAppend(NamedTuple):
-    """One token, which the host copies from its upload to the call's last position."""
-
-    new: View
-    cache: View
-
-
 Stages = tuple[tuple[Dispatch, ...], ...]
 
 
@@ -57,7 +50,6 @@ class Commands:
     resident: tuple[str, ...]  # buffers that are the caller's DeviceArrays of that name
     sizes: dict[str, int]  # bytes of each other buffer
     results: dict[str, View] = field(default_factory=dict)  # arrays to make for the caller
-    host_appends: tuple[HostAppend, ...] = ()
     pads_grids: bool = False  # so that prompts of many lengths share a recording
 
     @cached_property

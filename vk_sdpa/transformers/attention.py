@@ -59,6 +59,11 @@ def _translate(
 
     No step is ever filed with "filled", so a guess at such a call is found wrong.
     """
+    if query.ndim != 4:
+        raise ArgumentError(
+            f"q is {tuple(query.shape)}, and must have four axes. Pass it as "
+            "[batch, heads, tokens, head_dim]."
+        )
     if dropout or not NEED_A_LOOK.isdisjoint(others):
         _check_supported(dropout, attention_mask, others)
     options: Options

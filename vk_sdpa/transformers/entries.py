@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 class Entries:
     """`length` tokens of a layer, after the first `surplus` of its store, until it next changes."""
 
-    __slots__ = ("_layer", "_length", "_revision", "_store", "_surplus", "needy")
+    __slots__ = ("_is_first", "_layer", "_length", "_revision", "_store", "_surplus", "needy")
 
     def __init__(
         self,
@@ -37,9 +37,10 @@ class Entries:
         surplus: int,
         length: int,
         needy: list[torch.Tensor],
+        is_first: bool,
     ) -> None:
         self._layer, self._revision, self._store = layer, layer.revision, store
-        self._surplus, self._length, self.needy = surplus, length, needy
+        self._surplus, self._length, self.needy, self._is_first = surplus, length, needy, is_first
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
@@ -57,9 +58,8 @@ class Entries:
         out, heads_first = new_result(q.shape, store.batch, store.value_dim, q.dtype)
         k, v = new.tensors() if new else (None, None)
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
-        is_first = not len(store)
         store.step(_kind_of_step(q, new, options), arrays, options)
-        if is_first:
+        if self._is_first:
             layer.leave_store()
         layer.trim()
         return out
@@ -71,14 +71,14 @@ class Entries:
         """
         layer, store, out = self._layer, self._store, None
         new = layer.pending
-        if not (store.last_step and new and self._revision == layer.revision):
+        if not (store.last_step and self._revision == layer.revision):
             return None
 
         def check() -> bool:
             options = translate()
             hides_surplus = not self._shows_surplus(q, options)
             is_right = store.confirm(_kind_of_step(q, new, options) if hides_surplus else None)
-            if is_right and not len(store):
+            if is_right and self._is_first:
                 layer.leave_store()
             return is_right
 
@@ -93,6 +93,7 @@ class Entries:
         return out
 
     def download(self, keys: bool) -> torch.Tensor:
+        tensors.refuse_recording("a VulkanCache")
         self._check_current()
         downloads, which = self._layer.downloads, (keys, self._length)
         if which not in downloads:
@@ -108,7 +109,7 @@ class Entries:
         self._layer.flush()
         held = (self._store.keys if keys else self._store.values).numpy()
         array = np.ascontiguousarray(held[:, :, held.shape[2] - self._length :])
-        form = self._layer.form
+        form = self._store.form
         return tensors.result(array, self.needy).to(form.k_dtype if keys else form.v_dtype)
 
     def _shows_surplus(self, q: torch.Tensor, options: Options) -> bool:

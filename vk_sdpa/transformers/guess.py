@@ -15,8 +15,8 @@ class TensorGuess:
 
     __slots__ = ("_result", "_sources", "check")
 
-    def __init__(self, q: torch.Tensor, new: Snapshot, check: Callable[[], bool]) -> None:
-        self._sources, self.check = (q, *new.tensors()), check
+    def __init__(self, q: torch.Tensor, new: Snapshot | None, check: Callable[[], bool]) -> None:
+        self._sources, self.check = (q, *new.tensors()) if new else (q,), check
 
     def write(self, uploads: Staging, result: Window) -> bool:
         self._result = result
@@ -34,16 +34,18 @@ class TensorGuess:
 class ByteGuess:
     """For a packed step. torch only makes the result, and does so while the device works."""
 
-    __slots__ = ("_check", "_memory", "_out", "_result", "_sources")
+    __slots__ = ("_check", "_memory", "_new", "_out", "_q", "_result")
 
-    def __init__(self, q: bytes, new: Snapshot, check: Callable[[], bool]) -> None:
-        self._sources, self._check = (q, new.k_bytes, new.v_bytes), check
+    def __init__(self, q: bytes, new: Snapshot | None, check: Callable[[], bool]) -> None:
+        self._q, self._new, self._check = q, new, check
 
     def write(self, uploads: Staging, result: Window) -> bool:
-        self._result = result
-        q, k, v = uploads.step_memories
+        self._result, memories = result, uploads.step_memories
         try:
-            q[:], k[:], v[:] = self._sources
+            memories[0][:] = self._q
+            if new := self._new:
+                _, k, v = memories
+                k[:], v[:] = new.k_bytes, new.v_bytes
         except ValueError:
             return False
         return True

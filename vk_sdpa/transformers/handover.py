@@ -4,26 +4,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 from sys import getrefcount
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from vk_sdpa.errors import OutOfMemory
 from vk_sdpa.transformers.entries import Entries, Keys, Values
-from vk_sdpa.transformers.layer_store import LayerStore
+from vk_sdpa.transformers.layer_store import Form, LayerStore
 from vk_sdpa.transformers.snapshot import Pair
 
 UNSHARED = 2  # references to an attribute that is kept nowhere else: its own, and getrefcount's
-
-
-class Form(NamedTuple):
-    """What a layer holds for each token."""
-
-    heads: int
-    k_dim: int
-    v_dim: int
-    k_dtype: torch.dtype
-    v_dtype: torch.dtype
 
 
 class Handover:
@@ -31,7 +19,7 @@ class Handover:
 
     def __init__(self) -> None:
         self._waiting: set[int] = set()  # ids of the layers that have no store yet
-        self._spare: tuple[LayerStore, Form] | None = None
+        self._spare: LayerStore | None = None
         self.drop_stand_ins()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Handover:
@@ -43,16 +31,16 @@ class Handover:
         self._spare = None
         self.drop_stand_ins()
 
-    def leave_store(self, like: LayerStore, form: Form) -> None:
+    def leave_store(self, like: LayerStore) -> None:
         """Readies the next layer to repeat this one's first step, if a miss would cost little."""
         if self._waiting and like.last_step and like.last_step.plan.commands.is_light:
             with suppress(OutOfMemory):  # a layer that needs the memory will ask for it itself
-                self._spare = like.empty_twin(), form
+                self._spare = like.empty_twin()
 
     def take_store(self, layer: int, batch: int, form: Form) -> LayerStore | None:
         self._waiting.discard(layer)
         spare, self._spare = self._spare, None
-        return spare[0] if spare and (spare[0].batch, spare[1]) == (batch, form) else None
+        return spare if spare is not None and (spare.batch, spare.form) == (batch, form) else None
 
     def drop_stand_ins(self) -> None:
         self._sizes: tuple[int, int, Form] | None = None

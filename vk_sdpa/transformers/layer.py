@@ -14,23 +14,23 @@ from vk_sdpa.device.device import Device
 from vk_sdpa.errors import ArgumentError
 from vk_sdpa.graph_break import outside_the_graph
 from vk_sdpa.planning.problem import UNBOUNDED
+from vk_sdpa.store import Dtypes
 from vk_sdpa.transformers.entries import Entries
-from vk_sdpa.transformers.handover import Form, Handover
-from vk_sdpa.transformers.layer_store import LayerStore
-from vk_sdpa.transformers.snapshot import Pair, Snapshot
+from vk_sdpa.transformers.handover import Handover
+from vk_sdpa.transformers.layer_store import Form, LayerStore
+from vk_sdpa.transformers.snapshot import Pair, Snapshot, check_tokens
 
 
 class VulkanLayer(CacheLayerMixin):
-    """`update` only notes the new tokens: they travel with the query, in the same submission."""
+    """New tokens that the host cannot write are `pending`: they travel with the query."""
 
     is_croppable = True
     supports_early_init = False  # it would guess V's head size from K's
-    form: Form  # once there is a store
 
     def __init__(
-        self, device: Device, dtype: Any, handover: Handover, sliding_window: int | None
+        self, device: Device, dtypes: Dtypes | None, handover: Handover, sliding_window: int | None
     ) -> None:
-        self._device, self._dtype = device, dtype
+        self._device, self._dtypes = device, dtypes
         self._weak_handover = weakref.ref(handover)  # a cycle would hold on to device memory
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
         self._reach = UNBOUNDED if sliding_window is None else sliding_window - 1
@@ -48,14 +48,12 @@ class VulkanLayer(CacheLayerMixin):
         self._handover().await_layer(id(self))
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        check_tokens(key_states, value_states)
         batch, heads, _, head_dim = key_states.shape
-        value_dim = value_states.shape[-1]
-        self.form = Form(heads, head_dim, value_dim, key_states.dtype, value_states.dtype)
-        self.store = self._handover().take_store(id(self), batch, self.form)
+        form = Form(heads, head_dim, value_states.shape[3], key_states.dtype, value_states.dtype)
+        self.store = self._handover().take_store(id(self), batch, form)
         if self.store is None:
-            self.store = LayerStore(
-                batch, heads, head_dim, value_dim=value_dim, dtype=self._dtype, device=self._device
-            )
+            self.store = LayerStore(batch, form, self._dtypes, self._device)
         self.is_initialized = True
 
     def update(
@@ -63,17 +61,19 @@ class VulkanLayer(CacheLayerMixin):
     ) -> Pair:
         return outside_the_graph(self._add, key_states, value_states)
 
-    def _add(self, key_states: torch.Tensor, value_states: torch.Tensor) -> Pair:
-        step = None if self.store is None else self.store.last_step
-        new = Snapshot(key_states, value_states, step is not None and step.is_packed)
+    def _add(self, k: torch.Tensor, v: torch.Tensor) -> Pair:
         if self.store is None:
-            self.lazy_initialization(key_states, value_states)
-        self._before_change()
+            self.lazy_initialization(k, v)
+        elif self.pending or self.downloads:
+            self.flush()
         self.trim()
-        assert self.store is not None
-        needy = tensors.needing_gradients((key_states, value_states), None)
-        self.pending = new
-        return self._tensors(len(self.store), new.count, needy)
+        store = self.store
+        assert store is not None
+        earlier = len(store)
+        if not store.write(k, v):
+            self.pending = Snapshot(k, v, store.last_step is not None and store.last_step.is_packed)
+        self.revision, self.downloads = self.revision + 1, {}
+        return self._tensors(earlier, k.shape[2], tensors.needing_gradients((k, v), None))
 
     def get_seq_length(self) -> int:
         held = 0 if self.store is None else len(self.store)
@@ -147,7 +147,7 @@ class VulkanLayer(CacheLayerMixin):
     def leave_store(self) -> None:
         """Call during or after the first step."""
         assert self.store is not None
-        self._handover().leave_store(self.store, self.form)
+        self._handover().leave_store(self.store)
 
     def take_pending(self) -> Snapshot | None:
         """The tokens that the store still lacks. If it refuses them, they were never added."""
@@ -196,9 +196,9 @@ class VulkanLayer(CacheLayerMixin):
         assert store is not None
         surplus = earlier - self._reach if earlier > self._reach else 0
         length = earlier - surplus + new
-        entries = Entries(self, store, surplus, length, needy)
+        entries = Entries(self, store, surplus, length, needy, not earlier)
         handover = Handover() if needy else self._handover()  # which would keep their graph
-        return handover.stand_ins(entries, store.batch, length, self.form)
+        return handover.stand_ins(entries, store.batch, length, store.form)
 
 
 def _refuse_edit() -> NoReturn:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from vk_sdpa.errors import ArgumentTypeError
+from vk_sdpa.errors import ArgumentError, ArgumentTypeError
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 MAX_BYTES = 32 << 10
+WIDEST_FLOAT_BYTES = 8
 # What lies at an address. A slice of it is a copy, and assigning to `raw` overwrites its start.
 memory_at: Any = (ctypes.c_char * (1 << 30)).from_address
 
@@ -22,6 +23,7 @@ class Snapshot:
 
     def __init__(self, k: torch.Tensor, v: torch.Tensor, wants_bytes: bool) -> None:
         """Bytes pay only in a guess: turning them back into tensors costs more than a clone."""
+        check_tokens(k, v)
         self.k_bytes = bytes_of(k) if wants_bytes else b""
         self.v_bytes = self.k_bytes and bytes_of(v)
         self.clones = None if self.v_bytes else _cloned(k, v)
@@ -36,26 +38,41 @@ class Snapshot:
         )
 
 
-def bytes_of(x: torch.Tensor) -> bytes:
-    """Its values, if they are a few floats in order in the host's memory. Otherwise empty."""
+def address_of(x: torch.Tensor) -> int:
+    """That of a tensor of floats, or 0 unless its values lie in order in the host's memory."""
     try:
-        is_plain = type(x) is torch.Tensor and x.is_cpu and x.is_floating_point() and not x.is_neg()
-        # A tensor may have no memory, and its views then give their offset for an address.
-        is_there = is_plain and x.is_contiguous() and x.untyped_storage().data_ptr()
-        if is_there and (size := x.nbytes) <= MAX_BYTES:
-            copy: bytes = memory_at(x.data_ptr())[:size]
-            return copy
+        if type(x) is torch.Tensor and x.is_cpu and x.is_contiguous() and not x.is_neg():
+            address = x.data_ptr()
+            # A tensor may have no memory, and its views then give their offset for an address.
+            if address > x.storage_offset() * WIDEST_FLOAT_BYTES:
+                return address
     except RuntimeError:  # it has no strides, or no storage
         pass
+    return 0
+
+
+def bytes_of(x: torch.Tensor) -> bytes:
+    """Its values, if they are a few floats in order in the host's memory. Otherwise empty."""
+    if (address := address_of(x)) and x.is_floating_point() and (size := x.nbytes) <= MAX_BYTES:
+        copy: bytes = memory_at(address)[:size]
+        return copy
     return b""
 
 
-def _cloned(k: torch.Tensor, v: torch.Tensor) -> Pair:
+def check_tokens(k: torch.Tensor, v: torch.Tensor) -> None:
     if not (k.layout is v.layout is torch.strided and k.is_cpu and v.is_cpu):
         raise ArgumentTypeError(
             f"k is {k.layout} on {k.device} and v is {v.layout} on {v.device}, and both must be "
             'dense torch tensors on the CPU. Move the model with model.to("cpu").'
         )
+    if not k.ndim == v.ndim == 4:
+        raise ArgumentError(
+            f"k is {tuple(k.shape)} and v is {tuple(v.shape)}, and both must have four axes. "
+            "Pass them as [batch, heads, tokens, head_dim]."
+        )
+
+
+def _cloned(k: torch.Tensor, v: torch.Tensor) -> Pair:
     if torch.is_grad_enabled():
         k, v = k.detach(), v.detach()
     return k.clone(), v.clone()
