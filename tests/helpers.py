@@ -13,8 +13,7 @@ import pytest
 import vk_sdpa
 from vk_sdpa import reference
 from vk_sdpa.planning.config import VARIANTS
-from vk_sdpa.planning.problem import THIN_QUERIES
-from vk_sdpa.planning.routes import small
+from vk_sdpa.planning.routes import decode, small
 from vk_sdpa.planning.view import BF16, F16, F32, I8
 
 ROOT = Path(__file__).parent.parent
@@ -137,7 +136,7 @@ class Case:
         if choice in ON_MATRICES and case.dtype == F32:
             return False
         return {
-            "decode": case.queries <= THIN_QUERIES,
+            "decode": case.queries <= decode.MAX_QUERIES,
             "small": case.widest_head <= small.MAX_HEAD_DIM
             and max(case.queries, case.keys) <= small.MAX_LENGTH,
             "split": case.queries > 1 and not case.quantized,

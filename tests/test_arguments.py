@@ -94,8 +94,8 @@ def test_a_wrong_argument_is_named_before_anything_runs(device, call, error, cha
 @pytest.mark.parametrize(
     ("case", "config", "reason"),
     [
-        (Case(queries=17), "decode:base", "up to 16 queries"),
-        (Case(queries=17), "decode:tile2", "up to 16 queries"),
+        (Case(queries=257), "decode:base", "up to 256 queries"),
+        (Case(queries=257), "decode:tile2", "up to 256 queries"),
         (Case(queries=1), "decode:non_gqa,block_q=2", "up to 1 rows"),
         (Case(queries=1), "decode,block_d=8", "no setting block_d"),
         (Case(keys=5000), "small", "lengths up to"),

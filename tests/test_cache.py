@@ -40,13 +40,14 @@ def test_attending_in_steps_equals_one_causal_call(route, capacity):
     assert_holds(cache, k, v)
 
 
-@on_routes(Case(), only=("tiled", "matrix"))
+@on_routes(Case(), only=("tiled", "matrix", *DECODE_VARIANTS))
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.usefixtures("unpaced")
 def test_prompts_of_like_lengths_share_a_recording(route, masked):
     stats, made = route.device.stats, []
     # The first three make the recordings, and grow the buffers, that the others need.
     for length in (283, 301, 283, 300, 297, 290, 279):
+        length -= 60 * (route.name == "decode")
         q, k, v = route.case.inputs(queries=length, keys=length)
         mask = np.random.default_rng(length).random((length, length)) < 0.7 if masked else None
         before = stats["recordings"]
@@ -55,6 +56,23 @@ def test_prompts_of_like_lengths_share_a_recording(route, masked):
         assert route.plan.route == route.name
         assert_attention(out, q, k, v, causal=True, mask=mask)
     assert made[3:] == [0] * 4
+
+
+@on_routes(Case(batch=1, heads=(3, 1)), only=DECODE_VARIANTS)
+@pytest.mark.parametrize(("queries", "is_surveyed"), [(19, False), (101, True)])
+def test_decode_serves_a_masked_turn_on_a_long_context(route, queries, is_surveyed):
+    """Its keys are sliced, on a grid that is padded."""
+    q, k, v = route.case.inputs(queries=queries, keys=700)
+    mask = (np.random.default_rng(0).random((queries, 700)) < 0.7) & (np.arange(700) // 150 != 1)
+    cache = KVCache(1, 1, 16)
+    cache.append(k[:, :, :-queries], v[:, :, :-queries])
+    new = k[:, :, -queries:], v[:, :, -queries:]
+    for _ in range(3):  # the last is a whole recording
+        cache.crop(700 - queries)
+        out = cache.attend(q, *new, mask=mask, config=f"{route.config},fill=256")
+        assert_attention(out, q, k, v, causal=True, mask=mask)
+    assert route.plan.route == "decode"
+    assert ("survey" in {each.kernel.shader for each in route.plan.dispatches}) == is_surveyed
 
 
 @on_routes(STEP, only=DECODE_VARIANTS)

@@ -37,8 +37,9 @@ def cases(route, on_gpu):
     dtypes = FLOATS
     if route.name == "small":
         widest, queries, keys = small.MAX_HEAD_DIM, small.MAX_LENGTH, small.MAX_LENGTH
-    elif route.name == "decode":
-        queries = THIN_QUERIES
+    query_counts = st.integers(1, queries)
+    if route.name == "decode":
+        query_counts = st.integers(1, THIN_QUERIES) | query_counts
     if route.choice in ON_MATRICES:
         dtypes = [dtype for dtype in (F16, BF16) if has_matrices(route.device, dtype)]
     sizes = st.integers(1, min(widest, 130)) | st.integers(1, widest)
@@ -46,7 +47,7 @@ def cases(route, on_gpu):
         Case,
         batch=st.integers(1, 3),
         heads=st.builds(lambda n, group: (n * group, n), st.integers(1, 3), st.integers(1, 9)),
-        queries=st.integers(1, queries),
+        queries=query_counts,
         keys=st.integers(1, keys),
         head_dim=sizes,
         value_dim=optional(sizes),

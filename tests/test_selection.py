@@ -69,6 +69,15 @@ def test_nvidia_decodes_on_matrix_units_or_else_with_the_wide_tile():
         assert config(shape, replace(info, matrices=())).variant == "tile2"
 
 
+def test_nvidia_takes_only_brief_f32_prompts_to_decode():
+    h100 = DESCRIBED["h100"]
+    for shape in "1,14/2,60x60,64,causal,f32", "1,8/4,30x900,256,causal,f32":
+        assert config(shape, h100).route == "decode"
+    for shape in "1,14/2,250x250,64,causal,f32", "60,12,20x20,64,f32", "1,1,300x300,64,f32":
+        assert config(shape, h100).route == "tiled"
+    assert config("1,14/2,60x60,64,causal", h100).route == "matrix"
+
+
 def test_a_forced_variant_takes_no_sizes_from_another_shaders_row():
     h100, shape = DESCRIBED["h100"], "1,32/8,1x4096,128"
     assert choice(shape, h100, "decode").record.use.variant == "matrix"

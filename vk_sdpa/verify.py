@@ -17,7 +17,7 @@ from vk_sdpa.device.disk import MAX_KNOWN_FILES
 from vk_sdpa.errors import CompileError, PerformanceWarning
 from vk_sdpa.planning.numbers import ceil_div
 from vk_sdpa.planning.plan import Plan
-from vk_sdpa.planning.problem import THIN_QUERIES, Problem, Varies
+from vk_sdpa.planning.problem import Problem, Varies
 from vk_sdpa.planning.routes import small
 from vk_sdpa.planning.routes.tiling import Tiling
 from vk_sdpa.planning.schedule import option_constants
@@ -81,8 +81,6 @@ def _known_problem(problem: Problem, tiling: Tiling) -> tuple[list[Any], dict[st
     random = np.random.default_rng(0)
     group, block_q, block_kv = 2, tiling.block_q, tiling.constants["BLOCK_KV"]
     queries, keys = ceil_div(block_q + 1, group), max(2 * block_kv, 128) + 3
-    if tiling.config.route == "decode":
-        queries = min(queries, THIN_QUERIES)
     if tiling.config.route == "small":
         queries, keys = min(queries, small.MAX_LENGTH), max(min(block_kv, small.MAX_LENGTH) - 1, 1)
 

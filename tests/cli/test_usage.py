@@ -91,7 +91,7 @@ def test_devices_marks_the_one_that_calls_use(device):
         (["bench", DECODE, "1,1,8x8,600"], "head size is 600"),
         (["bench", "999999,64,4096x4096,128"], "GiB"),
         (["bench", "prefill", "--decode-only"], "leaves nothing"),
-        (["bench", DECODE, "1,1,99x99,8", "--config", "decode"], "up to 16 queries"),
+        (["bench", DECODE, "1,1,300x300,8", "--config", "decode"], "up to 256 queries"),
         (["tune", DECODE, "--budget", "nan"], "--budget"),
         (["check", "--config", "tiled,workgroup=65536"], "nothing was checked"),
     ],

@@ -26,5 +26,5 @@ def plan_attention(call: Call, device: DeviceInfo, choice: Choice) -> Plan:
         device_name=device.name,
         choice=choice,
         copies=tuple(placement.copies),
-        commands=builder.commands(pads_grids=is_prompt and route in ("tiled", "matrix")),
+        commands=builder.commands(pads_grids=is_prompt and route in ("tiled", "matrix", "decode")),
     )

@@ -231,6 +231,8 @@ TABLE = (
         **NVIDIA_F32_THIN, head_dim=over(256), rows=over(10), scores=over(1 << 17)),
 
     # NVIDIA, prefill in f32 or without matrix units
+    row("nvidia-f32-brief", "decode:base,workgroup=128,block_q=4,fill=2", H200,
+        **NVIDIA, f32=True, head_dim=(17, 256), all_rows=(1, 4096), scores=(1, 1 << 19)),
     row("nvidia-tiled-thin", f"{TILE_32X32},fill=2", H100,
         **NVIDIA, thin_q=True, f32=False, head_dim=(65, 128), rows=(17, 64), scores=over(1 << 19)),
     row("nvidia-tiled", f"{TILE_64X64},fill=2", H100,

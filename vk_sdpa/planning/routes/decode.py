@@ -11,7 +11,7 @@ from vk_sdpa.planning.numbers import (
     power_of_two_within,
     round_up,
 )
-from vk_sdpa.planning.problem import THIN_QUERIES, Problem
+from vk_sdpa.planning.problem import Problem
 from vk_sdpa.planning.routes.matrix import SUBGROUPS, binary_of, probed_shape
 from vk_sdpa.planning.routes.tiling import (
     MAX_BLOCKS,
@@ -24,6 +24,7 @@ from vk_sdpa.planning.routes.tiling import (
     with_teams,
 )
 
+MAX_QUERIES = 256  # every few rows read K and V anew, which only brief work can afford
 MAX_ROWS = 8
 ROW_REGISTERS = 128  # for the queries and outputs of all rows
 MAX_TEAMS = 32  # their outputs are joined one after another
@@ -33,8 +34,8 @@ F32_MAX_BLOCKS = 64  # a team adds its keys up one by one, and f32 results would
 
 def tile(problem: Problem, device: DeviceInfo, config: Config) -> Tiling:
     require(
-        problem.q_len <= THIN_QUERIES,
-        f"decode serves up to {THIN_QUERIES} queries and there are {problem.q_len}; use tiled",
+        problem.q_len <= MAX_QUERIES,
+        f"decode serves up to {MAX_QUERIES} queries and there are {problem.q_len}; use tiled",
     )
     tile_teams = _on_matrices if config.variant == "matrix" else _on_vectors
     return _joined(problem, device, tile_teams(problem, device, config))
