@@ -122,8 +122,8 @@ class KVCache:
         with device.lock:
             store, length = self._store, self._length
             held = store.layout if store else (self._allocator, self.batch, self._dtypes)
-            last_position = length - (arrays["new_k"] is None)  # or the first of several new ones
-            key = (kind, held, last_position.bit_length()) if kind else None  # one for each bucket
+            newest = length - 1 if arrays["new_k"] is None else length  # a decode step's position
+            key = (kind, held, newest.bit_length()) if kind else None  # one for each size of bucket
             step = self.last_step = filed_under(device, key)
             if not (step and step.shortest <= (length := length + step.new_tokens) <= step.longest):
                 return self._new_step(key, arrays, options)

@@ -16,7 +16,7 @@ from vk_sdpa.planning.view import BF16
 
 def to_numpy(tensor: torch.Tensor, name: str) -> NDArray[Any]:
     if _may_be_recording():
-        refuse_recording(name)
+        check_not_recording(name)
     if torch._is_functional_tensor(tensor):
         raise ArgumentTypeError(
             f"{name} comes from torch.func.functionalize, which hides its values from vk_sdpa. "
@@ -66,7 +66,7 @@ def are_traced() -> bool:
     )
 
 
-def refuse_recording(name: str) -> None:
+def check_not_recording(name: str) -> None:
     if _is_recording():
         raise ArgumentTypeError(
             f"{name} is being recorded by torch.jit.trace or make_fx, which cannot see into "

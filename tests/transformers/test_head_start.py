@@ -136,13 +136,24 @@ def test_one_token_is_not_guessed_to_be_several():
     assert layer.step() == 1
 
 
-def test_a_step_that_only_reads_is_guessed_too(monkeypatch):
-    """As cross-attention's are."""
+@pytest.mark.parametrize("options", [{"scaling": 3.0}, {"sinks": torch.full((4,), -torch.inf)}])
+def test_a_second_reader_is_not_guessed_and_spoils_no_guess(options):
+    """As a layer that shares another's keys."""
+    layer = Layer()
+    for _ in range(3):
+        entries = layer.add()
+        assert [layer.step(entries), layer.step(entries, **options)] == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::vk_sdpa.PerformanceWarning")
+@pytest.mark.parametrize("is_new", [True, False])
+def test_no_guess_passes_over_an_edit(is_new):
     layer = Layer()
     held = layer.cache.layers[0]
-    layer.step((held.keys, held.values))
-    monkeypatch.setattr(LayerStore, "step", lambda *_: pytest.fail("did not guess"))
-    assert layer.step((held.keys, held.values)) == 1
+    entries = layer.add() if is_new else (held.keys, held.values)
+    entries[1].mul_(0)
+    with pytest.raises(vk_sdpa.ArgumentError, match="edited in place"):
+        layer.step(entries)
 
 
 @torch.no_grad()

@@ -17,10 +17,10 @@ def plan_attention(call: Call, device: DeviceInfo, choice: Choice) -> Plan:
         schedule = Passes if route == "split" else Fused
         schedule(builder, call.problem, choice.tiling, placement.views).dispatch_all()
         placement.deliver()
-    # A prompt needs a recording for each layer's cache. Padding costs these routes little.
+    # A prompt needs a recording for each layer's K and V. Padding costs these routes little.
     arrays = call.arrays
-    has_cache = "new_k" in arrays or (arrays["q"].on_host and not arrays["k"].on_host)
-    is_prompt = has_cache and call.problem.q_len > THIN_QUERIES
+    keys_stay = "new_k" in arrays or (arrays["q"].on_host and not arrays["k"].on_host)
+    is_prompt = keys_stay and call.problem.q_len > THIN_QUERIES
     return Plan(
         problem=call.problem,
         device_name=device.name,

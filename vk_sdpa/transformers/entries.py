@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 class Entries:
     """`length` tokens of a layer, after the first `surplus` of its store, until it next changes."""
 
-    __slots__ = ("_is_first", "_layer", "_length", "_revision", "_store", "_surplus", "needy")
+    __slots__ = ("_layer", "_length", "_revision", "_store", "_surplus", "_unread", "needy")
 
     def __init__(
         self,
@@ -36,11 +36,12 @@ class Entries:
         store: LayerStore,
         surplus: int,
         length: int,
+        new: int,
         needy: list[torch.Tensor],
-        is_first: bool,
     ) -> None:
         self._layer, self._revision, self._store = layer, layer.revision, store
-        self._surplus, self._length, self.needy, self._is_first = surplus, length, needy, is_first
+        self._surplus, self._length, self.needy = surplus, length, needy
+        self._unread = new  # until the layer's own attention has run
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._identity() == other._identity()
@@ -58,9 +59,13 @@ class Entries:
         out, heads_first = new_result(q.shape, store.batch, store.value_dim, q.dtype)
         k, v = new.tensors() if new else (None, None)
         arrays = {"q": q, "new_k": k, "new_v": v, "out": heads_first}
+        own_step = store.last_step
         store.step(_kind_of_step(q, new, options), arrays, options)
-        if self._is_first:
-            layer.leave_store()
+        if self._unread:
+            self._leave_store_if_first()
+        else:  # other layers that share these keys may differ, and must not spoil a guess
+            store.last_step = own_step
+        self._unread = 0
         layer.trim()
         return out
 
@@ -71,15 +76,16 @@ class Entries:
         """
         layer, store, out = self._layer, self._store, None
         new = layer.pending
-        if not (store.last_step and self._revision == layer.revision):
+        is_untouched = self._revision == layer.revision and not layer.downloads
+        if not (self._unread and is_untouched and store.last_step):
             return None
 
         def check() -> bool:
             options = translate()
             hides_surplus = not self._shows_surplus(q, options)
             is_right = store.confirm(_kind_of_step(q, new, options) if hides_surplus else None)
-            if is_right and self._is_first:
-                layer.leave_store()
+            if is_right:
+                self._leave_store_if_first()
             return is_right
 
         layer.pending = None
@@ -89,11 +95,12 @@ class Entries:
             if out is None and self._store_lacks_tokens():
                 layer.pending = new
         if out is not None:
+            self._unread = 0
             layer.trim()
         return out
 
     def download(self, keys: bool) -> torch.Tensor:
-        tensors.refuse_recording("a VulkanCache")
+        tensors.check_not_recording("a VulkanCache")
         self._check_current()
         downloads, which = self._layer.downloads, (keys, self._length)
         if which not in downloads:
@@ -118,6 +125,10 @@ class Entries:
             return False
         window = options.get("window")
         return not window or options["causal"] is not True or window[0] + q.shape[2] > self._length
+
+    def _leave_store_if_first(self) -> None:
+        if self._unread == self._surplus + self._length:
+            self._layer.leave_store()
 
     def _identity(self) -> tuple[object, ...]:
         return self._layer, self._revision, self._length

@@ -72,6 +72,7 @@ class VulkanLayer(CacheLayerMixin):
         earlier = len(store)
         if not store.write(k, v):
             self.pending = Snapshot(k, v, store.last_step is not None and store.last_step.is_packed)
+        # Only now, since k and v may stand for this layer's own entries.
         self.revision, self.downloads = self.revision + 1, {}
         return self._tensors(earlier, k.shape[2], tensors.needing_gradients((k, v), None))
 
@@ -196,7 +197,7 @@ class VulkanLayer(CacheLayerMixin):
         assert store is not None
         surplus = earlier - self._reach if earlier > self._reach else 0
         length = earlier - surplus + new
-        entries = Entries(self, store, surplus, length, needy, not earlier)
+        entries = Entries(self, store, surplus, length, new, needy)
         handover = Handover() if needy else self._handover()  # which would keep their graph
         return handover.stand_ins(entries, store.batch, length, store.form)
 

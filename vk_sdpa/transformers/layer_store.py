@@ -43,11 +43,11 @@ class LayerStore(KVCache):
                 self._dtypes, self._is_mapped = given, True
 
     def write(self, k: torch.Tensor, v: torch.Tensor) -> bool:
-        """Appends from the host, with no kernel. False if that cannot take these as they are."""
+        """Appends from the host, with no kernel. False, with the entries as they were, if not."""
         if not self._is_mapped:
             return False
         device, store = self.device, self._store
-        device.queue  # noqa: B018  # raises once it has ended. After a fork, this is the parent's
+        device.queue  # noqa: B018  # raises in a forked child, which maps its parent's memory
         slot = store and slot_at(store.layout, self._length)
         if not (slot and slot.write(store, k, v)):
             return self._write_with_torch(k, v)
@@ -64,7 +64,7 @@ class LayerStore(KVCache):
         if (k.shape, k.dtype, v.shape, v.dtype) != wanted:
             return False
         store = self._store = self._room_for(self._length + count, {})
-        if len(store.layout.shards) > 1:
+        if len(store.layout.shards) > 1:  # a kernel will use the room
             return False
         write_tokens(store["k"], self._length, k)
         write_tokens(store["v"], self._length, v)
