@@ -65,7 +65,7 @@ def test_bench_gives_the_decode_variants_the_sizes_of_the_table(monkeypatch):
     [(["vit-b"], True), (["vit-b", "--full-size"], False), (["1,1,99x99,8"], False)],
 )
 def test_bench_says_when_it_shrinks_shapes(on_gpu, arguments, shrinks):
-    result = invoke("bench", *arguments, "--config", "decode")  # refused, so nothing is timed
+    result = invoke("bench", *arguments, "--config", "tiled,team=3")  # refused, so none is timed
 
     assert isinstance(result.exception, vk_sdpa.UnsupportedConfig)
     assert ("shrunk" in result.stderr) == (shrinks and not on_gpu)
