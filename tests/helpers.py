@@ -13,6 +13,7 @@ import pytest
 import vk_sdpa
 from vk_sdpa import reference
 from vk_sdpa.planning.config import VARIANTS
+from vk_sdpa.planning.problem import THIN_QUERIES
 from vk_sdpa.planning.routes import decode, small
 from vk_sdpa.planning.view import BF16, F16, F32, I8
 
@@ -142,6 +143,10 @@ class Case:
             "split": case.queries > 1 and not case.quantized,
         }.get(choice.partition(":")[0], True)
 
+    def needs_a_gpu(self, choice):
+        """SwiftShader takes most of a minute for a prompt on `decode`."""
+        return self.gpu or (choice.startswith("decode") and self.on(choice).queries > THIN_QUERIES)
+
     def inputs(self, seed=0, **changes):
         case = replace(self, **changes).on("tiled")
         value_dim = case.head_dim if case.value_dim is None else case.value_dim
@@ -236,7 +241,7 @@ def route_params(cases, choices):
             id=f"{choice}-{case}".rstrip("-"),
             marks=[
                 pytest.mark.xdist_group(choice.partition(":")[0]),
-                *[pytest.mark.gpu] * case.gpu,
+                *[pytest.mark.gpu] * case.needs_a_gpu(choice),
             ],
         )
         for case in cases

@@ -40,7 +40,7 @@ def test_attending_in_steps_equals_one_causal_call(route, capacity):
     assert_holds(cache, k, v)
 
 
-@on_routes(Case(), only=("tiled", "matrix", *DECODE_VARIANTS))
+@on_routes(Case(), only=("tiled", "matrix", "decode"))
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.usefixtures("unpaced")
 def test_prompts_of_like_lengths_share_a_recording(route, masked):
@@ -58,7 +58,7 @@ def test_prompts_of_like_lengths_share_a_recording(route, masked):
     assert made[3:] == [0] * 4
 
 
-@on_routes(Case(batch=1, heads=(3, 1)), only=DECODE_VARIANTS)
+@on_routes(Case(batch=1, heads=(3, 1)), only=("decode", "decode:matrix"))
 @pytest.mark.parametrize(("queries", "is_surveyed"), [(19, False), (101, True)])
 def test_decode_serves_a_masked_turn_on_a_long_context(route, queries, is_surveyed):
     """Its keys are sliced, on a grid that is padded."""

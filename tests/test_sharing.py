@@ -70,17 +70,18 @@ def test_closing_a_device_frees_its_memory_while_an_array_lives():
 
 def test_a_thread_may_make_large_calls_after_the_main_thread_ends():
     done = run_python("""
-        import threading, numpy as np, vk_sdpa
+        import threading, time, numpy as np, vk_sdpa
 
         def serve():
-            threading.main_thread().join()
+            while threading.main_thread().is_alive():  # join would vie with Python for its lock
+                time.sleep(0.05)
             x = np.arange(1 << 20, dtype=np.float32)
             print((vk_sdpa.default_device().array(x).numpy() == x).all())
 
         vk_sdpa.default_device()
         threading.Thread(target=serve).start()
     """)
-    assert done.stdout.split()[-1] == "True"
+    assert done.stdout.split()[-1] == "True", done.stderr
 
 
 def test_each_feature_flag_is_read_from_the_driver():
